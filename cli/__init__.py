@@ -1,0 +1,1 @@
+"""The `jmemlayer` command: argument parsing and printing."""

@@ -1,0 +1,91 @@
+"""The kernels in plain XLA: they run anywhere, and define what the others must compute.
+
+A table is a run of buckets of `bucket_size` slots, a multiple of 8. The *window* of a home
+slot is the `max_probe <= bucket_size` slots from it onwards, wrapping inside its bucket.
+A home or slot outside the table marks padding: nothing is read or written for it.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+EMPTY_TAG = 0
+NO_STAMP = 0xFFFFFFFF
+
+_PROBE_STRIDE = 16  # Slots examined by each turn of the probe's loop.
+
+
+def probe(
+    tags: Array,
+    keys: Array,
+    query_tags: Array,
+    query_keys: Array,
+    homes: Array,
+    *,
+    bucket_size: int,
+    max_probe: int,
+) -> Array:
+    """The first slot of each window whose tag and key match, before any empty slot; or -1.
+
+    Args:
+        tags: uint16[slots].
+        keys: uint32[slots, 2].
+        query_tags: uint32[n], in 1..65535.
+        query_keys: uint32[n, 2].
+        homes: int32[n].
+    """
+    lanes = jnp.arange(_PROBE_STRIDE, dtype=jnp.int32)
+
+    def scan(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        # Each query stops at its next empty slot or matching tag, and checks that one key.
+        start, searching, found = state
+        distances = start[:, None] + lanes
+        seen = tags.at[_slots_at(homes[:, None], distances, bucket_size)].get(mode="clip")
+        ended = (seen == EMPTY_TAG) | (distances >= max_probe)
+        tagged = seen.astype(jnp.uint32) == query_tags[:, None]
+        end = jnp.where(ended, lanes, _PROBE_STRIDE).min(axis=1)
+        match = jnp.where(tagged, lanes, _PROBE_STRIDE).min(axis=1)
+        slots = _slots_at(homes, start + match, bucket_size)
+        hit = searching & (match < end) & (gather(keys, slots) == query_keys).all(axis=1)
+        searching &= ~hit & ((match < end) | (end == _PROBE_STRIDE))
+        return start + jnp.minimum(match + 1, end), searching, jnp.where(hit, slots, found)
+
+    state = jnp.zeros_like(homes), _inside(tags, homes), jnp.full_like(homes, -1)
+    return lax.while_loop(lambda state: state[1].any(), scan, state)[2]
+
+
+def oldest(
+    stamps: Array, homes: Array, *, bucket_size: int, max_probe: int
+) -> tuple[Array, Array]:
+    """The first slot of each window with its lowest uint32 stamp, and that stamp.
+
+    Padding gives slot -1 and `NO_STAMP`.
+    """
+    distances = jnp.arange(max_probe, dtype=jnp.int32)
+    seen = stamps.at[_slots_at(homes[:, None], distances, bucket_size)].get(mode="clip")
+    slots = _slots_at(homes, lax.argmin(seen, 1, jnp.int32), bucket_size)
+    inside = _inside(stamps, homes)
+    return jnp.where(inside, slots, -1), jnp.where(inside, seen.min(axis=1), jnp.uint32(NO_STAMP))
+
+
+def gather(column: Array, slots: Array) -> Array:
+    """`column[slots]`, bit for bit, with zeros for padding. Rows have any shape and dtype."""
+    return column.at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def gather_dequantized(codes: Array, scales: Array, slots: Array) -> Array:
+    """float32 rows from int8[slots, dim] codes and float32[slots] scales."""
+    return gather(codes, slots).astype(jnp.float32) * gather(scales, slots)[:, None]
+
+
+def scatter(column: Array, slots: Array, values: Array) -> Array:
+    """`column` with `values` at `slots`, which are distinct apart from padding. In place."""
+    return column.at[slots].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _inside(column: Array, slots: Array) -> Array:
+    return (slots >= 0) & (slots < len(column))
+
+
+def _slots_at(homes: Array, distances: Array, bucket_size: int) -> Array:
+    offsets = homes % bucket_size
+    return homes - offsets + (offsets + distances) % bucket_size

@@ -1,0 +1,1 @@
+"""Publishing a model, and scoring with what was published."""

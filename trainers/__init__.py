@@ -1,0 +1,1 @@
+"""A complete trainer built from the library's public names."""
