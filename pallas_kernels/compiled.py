@@ -116,9 +116,9 @@ class CompiledLanes:
         """`x` as `inline_mgpu` needs it; without the layout cast, a constant stays a splat."""
         if x is None:
             x = jnp.zeros(self.block_size, jnp.uint32)
-        if x.dtype == jnp.bool_:
-            x = x.astype(jnp.uint32)
-        return plgpu.layout_cast(lax.bitcast_convert_type(x, jnp.uint32), self._layout)
+        if x.dtype == jnp.float32:  # A bitcast between integers keeps the old signedness.
+            x = lax.bitcast_convert_type(x, jnp.uint32)
+        return plgpu.layout_cast(x.astype(jnp.uint32), self._layout)
 
 
 def _with_predicate(mask: str, ptx: str) -> str:

@@ -50,7 +50,7 @@ class Lanes(Protocol):
         row: Array,
         part: Array | None = None,
     ) -> None:
-        """Writes 32-bit `words` of any dtype to chunk `part` of `row` where `mask` is true."""
+        """Writes uint32 or float32 `words` to chunk `part` of `row` where `mask` is true."""
 
     def any(self, mask: Array) -> Array:
         """A loop condition: whether `mask` holds in this lane or one that moves in step with it.

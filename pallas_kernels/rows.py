@@ -51,7 +51,7 @@ def gather_dequantized(
         at = _assign(lanes, slots_ref, len(slots), capacity, per_row)
         (packed,) = lanes.load(Chunks(codes_ref, width, per_row), at.in_column, at.slot, at.part)
         (scale,) = lanes.load(Chunks(scales_ref, 4), at.in_column, at.slot)
-        packed = lax.bitcast_convert_type(packed, jnp.int32)
+        packed = packed.astype(jnp.int32)  # After a bitcast, Mosaic would still deem it unsigned.
         scale = lax.bitcast_convert_type(scale, jnp.float32)
         values = [((packed << 24 - 8 * i) >> 24).astype(jnp.float32) * scale for i in range(width)]
         lanes.store(Chunks(out_ref, 4 * width, per_row), values, at.in_batch, at.row, at.part)
