@@ -53,9 +53,7 @@ def probe(
     return lax.while_loop(lambda state: state[1].any(), scan, state)[2]
 
 
-def oldest(
-    stamps: Array, homes: Array, *, bucket_size: int, max_probe: int
-) -> tuple[Array, Array]:
+def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> tuple[Array, Array]:
     """The first slot of each window with its lowest uint32 stamp, and that stamp.
 
     Padding gives slot -1 and `NO_STAMP`.

@@ -1,0 +1,44 @@
+"""The choice between the implementations of the table's kernels. `xla` defines their meaning."""
+
+import functools
+import importlib
+from types import SimpleNamespace
+from typing import Any, Literal, get_args
+
+import jax
+
+Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
+
+_KERNELS = ("probe", "oldest", "gather", "gather_dequantized", "scatter")
+_HOPPER = "9.0"
+
+
+def resolve(implementation: Implementation, device: jax.Device) -> Implementation:
+    """The implementation to run on `device`. One asked for by name either runs or raises."""
+    if implementation not in get_args(Implementation):
+        raise ValueError(
+            f"implementation must be one of {get_args(Implementation)}, not {implementation!r}"
+        )
+    needs = {"numba": "cpu", "pallas": "gpu"}.get(implementation, device.platform)
+    if needs != device.platform:
+        raise ValueError(
+            f"implementation={implementation!r} needs a {needs.upper()}, but the table is on"
+            f" {device}. Use 'auto', or 'pallas_interpret' to check the GPU kernels on a CPU."
+        )
+    if implementation != "auto":
+        return implementation
+    if device.platform == "cpu":
+        return "numba"
+    return "pallas" if getattr(device, "compute_capability", None) == _HOPPER else "xla"
+
+
+@functools.cache
+def load(implementation: Implementation) -> Any:
+    """The kernels of a resolved implementation. Numba and Pallas are slow to import."""
+    if implementation == "pallas_interpret":
+        compiled = load("pallas")
+        return SimpleNamespace(
+            **{k: functools.partial(getattr(compiled, k), interpret=True) for k in _KERNELS}
+        )
+    module = "pallas_kernels" if implementation == "pallas" else f"kernels.{implementation}"
+    return importlib.import_module(f"jmemlayer.{module}")

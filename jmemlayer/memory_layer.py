@@ -1,0 +1,118 @@
+"""The item cache as a Flax NNX layer."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jmemlayer import batches
+from jmemlayer.ids import Int64
+from jmemlayer.optimizers import RowOptimizer
+from jmemlayer.results import Lookup
+from jmemlayer.spec import WRITES
+from jmemlayer.table import make_spec
+from jmemlayer.table_layer import TableLayer
+from jmemlayer.updates import Partition
+from jmemlayer.writeback import L2, Writeback, straight_through
+
+
+class MemoryLayer(TableLayer):
+    """A cache of the item tower's output, which training writes and serving reads.
+
+    Args:
+        capacity, dim, **options: Those of `Table.create`.
+        read: Whether training sees the cache "after" its own write, or "before" it as serving
+            would, misses included. Either way the gradient goes straight through to the tower.
+        optimizer: None for Writeback, which stores the tower's output exactly. With an optax
+            transformation, rows instead descend towards it on an L2 loss.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        *,
+        read: Literal["after", "before"] = "after",
+        optimizer: optax.GradientTransformation | None = None,
+        **options: Any,
+    ) -> None:
+        if read not in ("after", "before"):
+            raise ValueError(f"read must be 'after' or 'before', not {read!r}")
+        spec = make_spec(capacity, dim, **options)
+        if optimizer is None:
+            super().__init__(spec, Writeback())
+        else:
+            by_row = RowOptimizer(optimizer, spec.dim, spec.dtype)
+            super().__init__(dataclasses.replace(spec, state=by_row.columns), L2(by_row))
+        self.read_order = read
+
+    def __call__(
+        self, ids: Int64, rows: Array, features: Int64 | None = None, **options: Any
+    ) -> Array:
+        """The rows of `write_and_read`."""
+        return self.write_and_read(ids, rows, features, **options).rows
+
+    def write_and_read(
+        self,
+        ids: Int64,
+        rows: Array,
+        features: Int64 | None = None,
+        *,
+        store: Array | None = None,
+        **options: Any,
+    ) -> Lookup:
+        """Records a write of the tower's `rows`, and returns what the loss should be computed on.
+
+        Outside a training step, after `model.eval()`, it returns `read(ids)` instead.
+
+        Args:
+            ids, rows, features, **options: Those of `write`.
+            store: Rows to cache in place of `rows`, such as the tower's output without dropout.
+        """
+        if self.purpose == "serve" or (self.purpose is None and self.deterministic):
+            return self.read(ids)
+        batch = batches.make_batch(self.spec, ids, rows, features, **options)
+        self.write(ids, rows if store is None else store, features, **options)
+        rows = jnp.asarray(rows, jnp.result_type(rows, float))
+        seen = self.read(ids) if self.read_order == "before" else self._after_write(batch)
+        return seen._replace(rows=straight_through(rows, seen.rows.astype(rows.dtype)))
+
+    def write(
+        self,
+        ids: Int64,
+        rows: Array,
+        features: Int64 | None = None,
+        *,
+        mask: Array | None = None,
+        feature: str | None = None,
+        background: Any = False,
+    ) -> None:
+        """Records a write with no loss, as for pool items. The arguments are `Table.write`'s."""
+        if self.purpose == "serve":
+            raise RuntimeError("a published function cannot write to a MemoryLayer: use .read(ids)")
+        batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)
+        self._record(batches.flatten(batch))
+
+    def _after_write(self, batch: batches.Batch) -> Lookup:
+        """Each entry as if it were its ID's only occurrence, and had found a slot."""
+        ids, rows = (
+            Int64(batch.keys),
+            lax.stop_gradient(batch.values["rows"]).astype(self.spec.dtype),
+        )
+        if isinstance(self.rule, L2):
+            table, flat = self.table, ids.reshape(-1)
+            slots = table.locate(flat)
+            stored = table.take(slots) | {"keys": flat.words}
+            step = table.arrays[self.spec.counters_name][WRITES]
+            partition = Partition(stored.__getitem__, slots < 0, step)
+            stepped, _ = self.rule(partition, {"rows": rows.reshape(-1, self.spec.dim)})
+            rows = stepped["rows"].reshape(rows.shape)
+        if "features" in batch.values:
+            features = Int64(batch.values["features"])
+        elif self.spec.num_features:
+            features = self.read(ids).features
+        else:
+            features = Int64(jnp.zeros((*ids.shape, 0, 2), jnp.uint32))
+        return Lookup(rows, jnp.ones(ids.shape, bool), features)

@@ -1,0 +1,62 @@
+"""Keeps XLA from copying a table.
+
+XLA writes a buffer in place only if every read of it is sure to come first, and it goes by data
+dependencies alone. So each write is made to depend on the reads that precede it in the program.
+"""
+
+import weakref
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+# (id of a traced array, id of a result) -> a result that was read from that array. The trace
+# keeps a result alive for as long as the program uses it.
+_READS: weakref.WeakValueDictionary[tuple[int, int], Any] = weakref.WeakValueDictionary()
+
+
+def after(value: Array, reads: Any) -> Array:
+    """`value`, which XLA cannot compute before each array of the pytree `reads`."""
+    arrays = pending(reads)
+    if not arrays:
+        return value
+    # Some versions of XLA drop the barrier before they insert copies. None can see that `never`
+    # is false.
+    value, arrays = lax.optimization_barrier((value, arrays))
+    never = jnp.bool_(False)
+    for array in arrays:
+        sample = _first_elements(array).astype(jnp.float32)
+        never |= ((sample < 0.25) & (sample > 0.75)).any()
+    return jnp.where(never, jnp.zeros_like(value), value)
+
+
+def pending(tree: Any) -> list[Array]:
+    """The numeric arrays of `tree` that are yet to be computed."""
+    traced = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]
+    numeric = [x for x in traced if x.dtype == bool or jnp.issubdtype(x.dtype, jnp.number)]
+    return [lax.stop_gradient(array) for array in numeric if array.size]
+
+
+def note_read(source: Array, results: Any) -> None:
+    """Remembers that `results` were read from `source`, for a later write to wait for."""
+    for result in jax.tree.leaves(results):
+        if _same_trace(source, result):
+            _READS[id(source), id(result)] = result
+
+
+def reads_of(source: Array) -> list[Array]:
+    noted = [result for (key, _), result in list(_READS.items()) if key == id(source)]
+    return [result for result in noted if _same_trace(source, result)]
+
+
+def _same_trace(source: Any, result: Any) -> bool:
+    # A result from inside a scan or a remat cannot be used outside it.
+    traced = isinstance(source, jax.core.Tracer) and isinstance(result, jax.core.Tracer)
+    return traced and source._trace is result._trace
+
+
+def _first_elements(array: Array) -> Array:
+    """One element; or all of each axis that is explicitly sharded, which cannot be sliced."""
+    spec = jax.typeof(array).sharding.spec
+    return array[tuple(slice(1) if axis is None else slice(None) for axis in spec)]

@@ -1,0 +1,24 @@
+"""The one quantiser: symmetric int8 with a float32 scale for each row."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+_LEVELS = 127
+_MAX_SCALE = np.nextafter(np.finfo(np.float32).max / np.float32(_LEVELS), np.float32(0))
+
+
+def quantize_rows(rows: Array) -> tuple[Array, Array]:
+    """int8 codes and float32 scales. No element moves by more than half of its row's scale."""
+    rows = rows.astype(jnp.float32)
+    # XLA turns a division by a constant into a product in some programs only, and the two round
+    # differently. A delta and a snapshot must agree bit for bit, so it is a product in all.
+    scales = jnp.minimum(jnp.abs(rows).max(axis=-1) * np.float32(1 / _LEVELS), _MAX_SCALE)
+    codes = jnp.round(rows / jnp.where(scales > 0, scales, 1)[..., None])
+    return jnp.clip(codes, -_LEVELS, _LEVELS).astype(jnp.int8), scales
+
+
+def round_trip(rows: Array) -> Array:
+    """`rows` as a quantised table returns them."""
+    codes, scales = quantize_rows(rows)
+    return codes.astype(jnp.float32) * scales[..., None]

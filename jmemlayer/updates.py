@@ -1,0 +1,170 @@
+"""The operations that change a table, on flat batches, on one device or a mesh.
+
+Every write takes one path: deduplicate the IDs, assign their slots, then let a `Rule` turn the
+touched entries (the *cache partition*) into new ones, and scatter those.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmemlayer import grouping, routing
+from jmemlayer.routing import Step
+from jmemlayer.shard import Columns, Grant, Request, Shard
+from jmemlayer.spec import TableSpec
+
+
+class Partition(NamedTuple):
+    """The touched slots, one entry each, with padding among them."""
+
+    stored: Callable[[str], Array]  # Gathers a column. A fresh slot gives its key, or zeros.
+    fresh: Array
+    step: Array  # The number of writes that the table has had.
+
+
+class Rule(Protocol):
+    """How a batch's values change the slots of its IDs. It must be hashable."""
+
+    @property
+    def sums(self) -> bool:
+        """Whether the rows of a repeated ID add up. Otherwise its last occurrence wins."""
+
+    def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array | None]:
+        """New entries for some columns; and where a non-finite result was set aside, if any."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Assign:
+    """Stores the values as they are."""
+
+    sums = False
+
+    def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, None]:
+        return values, None
+
+
+class _Change(NamedTuple):
+    slots: Array
+    fresh: Array
+    values: Columns
+
+
+def update(
+    spec: TableSpec,
+    columns: Columns,
+    request: Request,
+    values: Columns,
+    live: Array,
+    rule: Rule,
+    now: Array,
+    step: Array,
+) -> tuple[Columns, Grant, Array]:
+    """The new columns, each entry's grant, and the entries whose result `rule` set aside."""
+
+    def body(columns: Columns, entries: Any, live: Array, shared: Any) -> tuple[Columns, Any]:
+        (request, values), (now, step) = entries, shared
+        columns, grant = _assign(spec, now)(columns, request, live)
+        slots = grant.slots
+        if spec.shares_home:
+            homes, _ = spec.geometry.address(request.keys)
+            slots = jnp.where((slots < 0) & request.admitted, homes, slots)
+        change = _Change(slots, grant.inserted, values)
+        storing = live & request.storable & (slots >= 0) & (rule.sums | grant.leads)
+        columns, set_aside = _store(spec, rule, step)(columns, change, storing)
+        return columns, (grant, jnp.zeros_like(live) if set_aside is None else set_aside & storing)
+
+    columns, (grant, set_aside) = routing.on_shards(
+        spec, body, columns, (request, values), live, (now, step)
+    )
+    return columns, grant, set_aside
+
+
+def delete(spec: TableSpec, columns: Columns, slots: Array) -> Columns:
+    """Frees distinct `slots`."""
+
+    def step(columns: Columns, slots: Array, live: Array) -> tuple[Columns, None]:
+        shard = Shard(spec, columns)
+        shard.delete(jnp.where(live, slots, -1))
+        return shard.columns, None
+
+    routed = routing.at_owners(spec, step, lambda slots: slots)
+    return routing.on_shards(spec, lambda *a: routed(*a[:3]), columns, slots, slots >= 0, None)[0]
+
+
+def _assign(spec: TableSpec, now: Array) -> Step:
+    def step(columns: Columns, request: Request, live: Array) -> tuple[Columns, Grant]:
+        shard = Shard(spec, columns)
+        grant = shard.assign(request, live, now)
+        return shard.columns, grant
+
+    def homes(request: Request) -> Array:
+        return spec.geometry.address(request.keys)[0]
+
+    if spec.placement is None:
+        return _once_for_each_id(step)
+    # Who gets a contested slot must not depend on the mesh, so an owner sees all claims at once.
+    return _once_for_each_id(routing.at_owners(spec, _once_for_each_id(step), homes, "everything"))
+
+
+def _once_for_each_id(step: Step) -> Step:
+    def deduplicated(columns: Columns, request: Request, live: Array) -> tuple[Columns, Grant]:
+        leaders = grouping.find_leaders(request.keys, live, preferred=request.storable)
+        leads = leaders == grouping.positions(live)
+        stamps, tiers = jax.tree.map(
+            lambda array: grouping.max_to_leaders(array, leaders), (request.stamps, request.tiers)
+        )
+        columns, grant = step(columns, request._replace(stamps=stamps, tiers=tiers), leads)
+        # Repeats share their leader's slot. What is counted or reported stays with the leader.
+        return columns, grant._replace(
+            slots=jnp.where(live, grouping.from_leaders(grant.slots, leaders), -1),
+            leads=grant.leads & leads,
+            inserted=grant.inserted & leads,
+            evicted=grant.evicted & leads,
+        )
+
+    return deduplicated
+
+
+def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
+    def step(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array | None]:
+        shard, slots = Shard(spec, columns), jnp.where(live, change.slots, -1)
+
+        def stored(name: str) -> Array:
+            inherited = slots if name == "keys" else jnp.where(change.fresh, -1, slots)
+            return shard.gather(name, inherited)
+
+        values, set_aside = rule(Partition(stored, change.fresh, writes), change.values)
+        shard.replace(slots, change.fresh, values)
+        return shard.columns, set_aside
+
+    def slots(change: _Change) -> Array:
+        return change.slots
+
+    if not rule.sums:
+        return routing.at_owners(spec, step, slots)
+    if spec.placement is None:
+        return _summed_for_each_slot(step)
+    return _summed_for_each_slot(
+        routing.at_owners(spec, _summed_for_each_slot(step), slots, "slots")
+    )
+
+
+def _summed_for_each_slot(step: Step) -> Step:
+    def summed(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array | None]:
+        leaders = grouping.find_leaders(change.slots, live)
+        leads = leaders == grouping.positions(live)
+        total = _Change(
+            change.slots,
+            grouping.max_to_leaders(change.fresh, leaders),
+            {"rows": grouping.sum_to_leaders(change.values["rows"], leaders)},
+        )
+        columns, set_aside = step(columns, total, leads)
+        return columns, jax.tree.map(lambda mask: grouping.from_leaders(mask, leaders), set_aside)
+
+    return summed
