@@ -1,7 +1,8 @@
 """A collision-free item embedding cache for JAX that training writes and serving reads."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from jmemlayer import lazy
 
 if TYPE_CHECKING:
     from jmemlayer.audit import DroppedWriteError as DroppedWriteError
@@ -49,16 +50,4 @@ _EXPORTS = {
     "table_layer": ("TableState", "as_served"),
     "torchrec": ("from_torchrec",),
 }
-_MODULES = {name: module for module, names in _EXPORTS.items() for name in names}
-__all__ = list(_MODULES)
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'jmemlayer' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"jmemlayer.{_MODULES[name]}"), name)
-    return value
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)

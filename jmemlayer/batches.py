@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -99,7 +100,7 @@ def check_writable(spec: TableSpec) -> None:
 
 def flatten(batch: Batch) -> Batch:
     """`batch` with one leading axis, and with no gradient."""
-    rank, count = batch.keys.ndim - 1, batch.keys.size // 2
+    rank, count = batch.keys.ndim - 1, math.prod(batch.keys.shape[:-1])
     return jax.tree.map(lambda a: lax.stop_gradient(a).reshape(count, *a.shape[rank:]), batch)
 
 

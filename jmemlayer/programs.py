@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jmemlayer import audit, batches, eviction, grouping, hashing, lookups, routing, updates
 from jmemlayer.batches import Batch
+from jmemlayer.geometry import DELETED_TAG, FIRST_TAG
 from jmemlayer.ids import Int64
 from jmemlayer.ordering import after
 from jmemlayer.quantization import quantize_rows
@@ -73,7 +74,7 @@ def _update(
         assert batch.mask is not None
         # Entries that move from another table displace nothing.
         policy = spec if batch.stamps is None else dataclasses.replace(spec, eviction=None)
-        columns, grant, set_aside = updates.update(
+        columns, (grant, changed, set_aside) = updates.update(
             policy, columns, request, values, batch.mask, rule, now, counters[WRITES]
         )
         growth = _count(grant.leads & grant.inserted & ~grant.evicted).astype(jnp.uint32)
@@ -88,6 +89,7 @@ def _update(
             jnp.where(written, grant.slots, -1),
             evicted,
             Int64(jnp.where(evicted[:, None], grant.evicted_keys, 0)),
+            changed,
         )
         return columns, counters, entries, _metrics(spec, request, grant, non_finite, counters, now)
 
@@ -101,15 +103,34 @@ def _delete(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> tuple
         slots = lookups.locate(spec, columns, batch.keys)
         present = batch.mask & (slots >= 0)
         freed = grouping.find_leaders(slots, present) == grouping.positions(slots)
-        columns = updates.delete(spec, columns, jnp.where(freed, slots, -1))
-        return columns, counters.at[SIZE].subtract(_count(freed).astype(jnp.uint32)), present, None
+        tombstones = {"tags": jnp.full(len(slots), DELETED_TAG, jnp.uint16)}
+        columns = updates.put(spec, columns, slots, tombstones, freed)
+        counters = counters.at[SIZE].subtract(_count(freed).astype(jnp.uint32))
+        return columns, counters, jnp.where(present, slots, -1), None
 
-    arrays, (deleted, _) = _change(spec, run, arrays, batch, reads)
-    return arrays, deleted
+    arrays, (slots, _) = _change(spec, run, arrays, batch, reads)
+    return arrays, slots
+
+
+def _put(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> Columns:
+    """Here the batch has a slot in place of each key."""
+
+    def run(columns: Columns, counters: Array, batch: Batch) -> tuple[Any, ...]:
+        slots = batch.keys[:, 0]
+        live = (slots >= 0) & (slots < spec.geometry.capacity) & batch.mask
+        before = lookups.take(spec, {"tags": columns["tags"]}, slots)["tags"]
+        growth = _count(live & (batch.values["tags"] >= FIRST_TAG)) - _count(
+            live & (before >= FIRST_TAG)
+        )
+        columns = updates.put(spec, columns, slots, batch.values, after(live, before))
+        return columns, counters.at[SIZE].add(growth.astype(jnp.uint32)), None, None
+
+    return _change(spec, run, arrays, batch, reads)[0]
 
 
 # By whether the arrays are donated.
 UPDATE = {d: _jit(_update, static_argnums=(0, 5), donate_argnums=[1] * d) for d in (False, True)}
+PUT = {d: _jit(_put, donate_argnums=[1] * d) for d in (False, True)}
 DELETE = {d: _jit(_delete, donate_argnums=[1] * d) for d in (False, True)}
 
 

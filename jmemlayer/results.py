@@ -36,6 +36,7 @@ class WriteReport(NamedTuple):
     slots: Array  # Where; -1 if it was not written.
     evicted: Array  # This entry took another ID's slot...
     evicted_ids: Int64  # ...which was this one's.
+    changed_slots: Array  # Every slot that changed, at least once, among entries of -1.
     metrics: Metrics
 
 

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmemlayer import eviction, grouping, kernels
-from jmemlayer.geometry import DELETED_TAG
 from jmemlayer.ordering import after
 from jmemlayer.spec import BOOKKEEPING, TableSpec
 
@@ -152,10 +151,6 @@ class Shard:
                 self.scatter(name, slots, values[name])
             elif name not in BOOKKEEPING:
                 self.scatter(name, jnp.where(fresh, slots, -1), 0)
-
-    def delete(self, slots: Array) -> None:
-        for name in self.columns:
-            self.scatter(name, slots, DELETED_TAG if name == "tags" else 0)
 
     def _local(self, slots: Array) -> Array:
         return slots - self._first_slot  # -1 stays negative, and so stays padding.

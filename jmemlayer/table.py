@@ -194,12 +194,27 @@ class Table:
     def delete(
         self, ids: Int64 | np.ndarray, *, mask: Any = None, after: Any = None, donate: bool = False
     ) -> tuple[Table, Array]:
-        """Frees and clears the IDs' slots. Also returns whether each ID was present."""
+        """Frees and clears the IDs' slots. Also returns those slots, -1 for an absent ID."""
         batches.check_writable(self.spec)
         keys = batches.make_keys(ids)
         batch = batches.Batch(keys, {}, batches.make_mask(mask, keys.shape[:-1]))
-        arrays, deleted = programs.DELETE[donate](self.spec, self.arrays, batch, self._reads(after))
-        return Table(arrays, self.spec), deleted
+        arrays, slots = programs.DELETE[donate](self.spec, self.arrays, batch, self._reads(after))
+        return Table(arrays, self.spec), slots
+
+    def put(self, slots: Any, entries: dict[str, Any], *, donate: bool = False) -> Table:
+        """The inverse of `take`: overwrites distinct `slots` with those of a table of one geometry.
+
+        It patches a replica, frozen or not. A slot of -1 is padding.
+        """
+        slots = jnp.asarray(slots, jnp.int32)
+        given = {name: (array.shape, array.dtype.name) for name, array in entries.items()}
+        wanted = {name: (slots.shape + shape, dtype) for name, shape, dtype in self.spec.columns}
+        if given != wanted:
+            raise ValueError(f"this table takes the entries {wanted}, not {given}")
+        batch = batches.Batch(slots[..., None], entries)
+        return Table(
+            programs.PUT[donate](self.spec, self.arrays, batch, self._reads(None)), self.spec
+        )
 
     def quantize(self) -> Table:
         """A read-only copy for serving: int8 rows, and no eviction or optimizer state."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import jax
@@ -64,6 +64,8 @@ class TableLayer(nnx.Module):
         whole = spec.abstract_arrays()[spec.counters_name].sharding
         self.last_commit = TableMetrics(jnp.zeros(len(Metrics._fields), jnp.float32, device=whole))
         self.ledger: _LedgerState | None = nnx.data(None)
+        # Called while a step is traced, with the new table and its changed slots among -1s.
+        self.on_change: Callable[[Table, Array], None] | None = nnx.static(None)
         self.deterministic = False  # Set by `eval()` and `train()`.
 
     def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
@@ -122,16 +124,16 @@ class TableLayer(nnx.Module):
         return lookup
 
     def delete(self, ids: Int64, *, mask: Any = None, donate: bool = False) -> Array:
-        """Frees the IDs' slots at once, and returns whether each was present."""
+        """Frees the IDs' slots at once, and returns them; -1 for an absent ID."""
         self._check_idle("delete")
-        table, deleted = self.table.delete(ids, mask=mask, donate=donate)
-        self._store(table)
-        return deleted
+        table, slots = self.table.delete(ids, mask=mask, donate=donate)
+        self._changed(table, slots)
+        return slots
 
     def commit(self, batch: batches.Batch, *, now: Any, after: Any) -> WriteReport:
         """Applies what a forward pass recorded."""
         table, report = self.table.update(batch, self.rule, now=now, after=after)
-        self._store(table)
+        self._changed(table, report.changed_slots)
         self.set_metrics(report.metrics)
         return report
 
@@ -158,6 +160,11 @@ class TableLayer(nnx.Module):
             raise DroppedWriteError(_LOST_IN_TRANSFORM) from error
         ledger.scope.recorded += 1
         return None if ledger.supplied is None else ledger.supplied[len(ledger.records)]
+
+    def _changed(self, table: Table, slots: Array) -> None:
+        self._store(table)
+        if self.on_change is not None:
+            self.on_change(table, slots.reshape(-1))
 
     def _store(self, table: Table) -> None:
         for name, array in table.arrays.items():

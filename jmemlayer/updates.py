@@ -64,8 +64,8 @@ def update(
     rule: Rule,
     now: Array,
     step: Array,
-) -> tuple[Columns, Grant, Array]:
-    """The new columns, each entry's grant, and the entries whose result `rule` set aside."""
+) -> tuple[Columns, tuple[Grant, Array, Array]]:
+    """The new columns; each entry's grant, its changed slot, and whether `rule` set it aside."""
 
     def body(columns: Columns, entries: Any, live: Array, shared: Any) -> tuple[Columns, Any]:
         (request, values), (now, step) = entries, shared
@@ -77,24 +77,25 @@ def update(
         change = _Change(slots, grant.inserted, values)
         storing = live & request.storable & (slots >= 0) & (rule.sums | grant.leads)
         columns, set_aside = _store(spec, rule, step)(columns, change, storing)
-        return columns, (grant, jnp.zeros_like(live) if set_aside is None else set_aside & storing)
+        set_aside = jnp.zeros_like(live) if set_aside is None else set_aside & storing
+        return columns, (grant, jnp.where(storing & grant.leads, slots, -1), set_aside)
 
-    columns, (grant, set_aside) = routing.on_shards(
-        spec, body, columns, (request, values), live, (now, step)
-    )
-    return columns, grant, set_aside
+    return routing.on_shards(spec, body, columns, (request, values), live, (now, step))
 
 
-def delete(spec: TableSpec, columns: Columns, slots: Array) -> Columns:
-    """Frees distinct `slots`."""
+def put(spec: TableSpec, columns: Columns, slots: Array, values: Columns, live: Array) -> Columns:
+    """Overwrites distinct `slots`: with `values`, and with zeros in the other columns."""
 
-    def step(columns: Columns, slots: Array, live: Array) -> tuple[Columns, None]:
-        shard = Shard(spec, columns)
-        shard.delete(jnp.where(live, slots, -1))
+    def step(columns: Columns, entries: tuple[Array, Columns], live: Array) -> tuple[Columns, None]:
+        shard, (slots, values) = Shard(spec, columns), entries
+        for name in columns:
+            shard.scatter(name, jnp.where(live, slots, -1), values.get(name, 0))
         return shard.columns, None
 
-    routed = routing.at_owners(spec, step, lambda slots: slots)
-    return routing.on_shards(spec, lambda *a: routed(*a[:3]), columns, slots, slots >= 0, None)[0]
+    def body(columns: Columns, entries: Any, live: Array, _: None) -> tuple[Columns, None]:
+        return routing.at_owners(spec, step, lambda entries: entries[0])(columns, entries, live)
+
+    return routing.on_shards(spec, body, columns, (slots, values), live, None)[0]
 
 
 def _assign(spec: TableSpec, now: Array) -> Step:

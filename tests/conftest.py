@@ -1,3 +1,38 @@
-import os
+"""Tests run on eight virtual CPU devices, except under `pytest -m gpu`."""
 
-os.environ.setdefault("JAX_PLATFORMS", "cpu")
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+GPU_FOLDERS = ("core", "pallas_kernels")  # They need neither DuckDB nor grain.
+
+
+def _on_gpu(config):
+    return config.getoption("markexpr") == "gpu"
+
+
+def pytest_configure(config):
+    if not _on_gpu(config):
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 8)
+    import jmemlayer
+
+    # The subpackages lie beside the package, which matters when it is run from a bare checkout.
+    if Path(jmemlayer.__file__).parent.parent == ROOT:
+        jmemlayer.__path__.append(str(ROOT))
+
+
+def pytest_ignore_collect(collection_path, config):
+    folder = collection_path.parent == ROOT / "tests"
+    return (folder and _on_gpu(config) and collection_path.name not in GPU_FOLDERS) or None
+
+
+def pytest_runtest_setup(item):
+    import jax
+
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")

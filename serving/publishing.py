@@ -1,0 +1,87 @@
+"""Converts a trained model into an artifact."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax import Array, export
+
+from jmemlayer import storage
+from jmemlayer.serving import artifact
+from jmemlayer.serving.encoding import Encoding
+from jmemlayer.serving.scoring import run_stages
+from jmemlayer.serving.staging import Stages
+from jmemlayer.table import Table
+from jmemlayer.table_layer import table_layers
+
+_PLATFORMS = ("cpu", "cuda", "tpu")
+
+
+def publish(
+    path: str | Path,
+    model: Any,
+    score_fn: Callable[[Any, Any], Any],
+    example_inputs: Mapping[str, Any],
+    *,
+    per_request: Sequence[str] = (),
+    encoding: Encoding | None = None,
+) -> None:
+    """Writes what `score_fn` needs of a Flax NNX model, for `Predictor` to run with no model code.
+
+    Tables become int8 and lose their eviction and optimizer state. Parameters and tables that the
+    scores do not depend on, such as the item tower's, are left out. The folder appears atomically.
+
+    Args:
+        path: A folder that is new or empty.
+        model: It is traced in evaluation mode, and left as it is.
+        score_fn: `score_fn(model, inputs)` returns an array or a dict of arrays, with a row for
+            each candidate. A candidate's row must not depend on the other candidates.
+        example_inputs: A dict of arrays and `jml.int64` IDs, with a row for each candidate. Only
+            their dtypes and their other axes matter.
+        per_request: The inputs that have one row, which all the candidates share.
+        encoding: How raw columns become these inputs, kept for `Predictor.encoding`.
+    """
+    stages = Stages(model, score_fn, example_inputs, per_request, encoding and encoding.to_json())
+    manifest, layers = stages.manifest, table_layers(model)
+    arrays = {artifact.parameter_key(i): value for i, value in enumerate(stages.parameters)}
+    block_rows = {}
+    for index, name in enumerate(manifest.tables):
+        frozen = layers[name].table.quantize()
+        arrays |= {artifact.table_key(index, k): v for k, v in frozen.arrays.items()}
+        block_rows |= {artifact.table_key(index, k): v for k, v in frozen.spec.block_rows.items()}
+    about, files = manifest.to_json(), export_functions(stages)
+    storage.write(path, artifact.FORMAT, artifact.VERSION, about, arrays, block_rows, files)
+
+
+def export_functions(stages: Stages) -> dict[str, bytes]:
+    """The serialised stages, and the portable whole that joins them with lookups in plain XLA."""
+    manifest, last = stages.manifest, stages.manifest.num_stages
+    exported = {
+        artifact.keys_file(stage): _export(stages.keys(stage), *stages.abstract_arguments(stage))
+        for stage in range(last)
+    }
+    exported[artifact.SCORE] = _export(stages.score, *stages.abstract_arguments(last))
+    pieces = [function.call for function in exported.values()]
+    specs = {
+        path: dataclasses.replace(spec, implementation="xla", placement=None)
+        for path, spec in manifest.tables.items()
+    }
+
+    def portable(parameters: Any, tables: Any, inputs: Any) -> tuple[Array, ...]:
+        def read(path: str, ids: Any) -> Any:
+            return Table(tables[path], specs[path]).read(ids)
+
+        return run_stages(manifest, pieces, read, parameters, inputs)
+
+    tables = {path: spec.abstract_arrays() for path, spec in specs.items()}
+    parameters, inputs, _ = stages.abstract_arguments(0)
+    exported[artifact.PORTABLE] = _export(portable, parameters, tables, inputs)
+    return {name: bytes(function.serialize()) for name, function in exported.items()}
+
+
+def _export(function: Callable[..., Any], *arguments: Any) -> export.Exported:
+    # A mesh that the trainer has set would otherwise tie the function to that many devices.
+    with jax.set_mesh(None):
+        return export.export(jax.jit(function), platforms=_PLATFORMS)(*arguments)
