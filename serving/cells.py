@@ -1,0 +1,136 @@
+"""A column's cells as text, numbers or lists, whatever container or type they came in."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Values: TypeAlias = pa.Array | pa.ChunkedArray | np.ndarray | Sequence[Any]
+
+LIST_SEPARATORS = "[,;|]"
+_LIST_PUNCTUATION = " \t[]{}\"'"
+_NUMBER = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
+# Thousands separators, where the rest of the number shows that they are not decimal marks.
+_GROUPED = {
+    ",": r"^[+-]?[0-9]{1,3}(,[0-9]{3})+\.[0-9]+$",
+    r"\.": r"^[+-]?[0-9]{1,3}(\.[0-9]{3})+,[0-9]+$",
+    r"\pZ": r"^[+-]?[0-9]{1,3}(\pZ[0-9]{3})+([.,][0-9]+)?$",
+}
+_NO_VALUE = pa.array(["", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "[]"])
+_TRUTHS = pa.array(["false", "true"])
+_DIGITS = pa.array(["0", "1"])
+
+
+class CellError(ValueError):
+    """A cell that cannot be read. `row` counts from 0 within the values that were passed."""
+
+    def __init__(self, cause: str, row: int, column: str | None = None) -> None:
+        super().__init__(f"column {column!r}, row {row + 1}: {cause}" if column else cause)
+        self.cause, self.row, self.column = cause, row, column
+
+
+def refuse(bad: np.ndarray, cells: pa.Array, cause: str) -> None:
+    """Raises for the first bad cell, if any. `cause` continues a sentence that its value begins."""
+    if bad.any():
+        row = int(bad.argmax())
+        value = cells[row].as_py()
+        shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
+        raise CellError(f"{shown} {cause}", row)
+
+
+def flags(condition: pa.Array) -> np.ndarray:
+    """An Arrow condition as NumPy booleans, with null as false."""
+    return condition.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def matches(text: pa.Array, pattern: str) -> np.ndarray:
+    return flags(pc.match_substring_regex(text, pattern))
+
+
+def as_arrow(values: Values) -> pa.Array:
+    """One flat Arrow array. Python values that share no exact type become text."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.combine_chunks()
+    if isinstance(values, pa.DictionaryArray):
+        return values.dictionary_decode()
+    if isinstance(values, pa.Array):
+        return values
+    if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biufM":
+        return pa.array(values)
+    cells = values.tolist() if isinstance(values, np.ndarray) else values
+    try:
+        return pa.array(cells)
+    except (pa.ArrowException, OverflowError):
+        return pa.array([_spell(cell) for cell in cells], pa.string())
+
+
+def _spell(cell: Any) -> str | None:
+    if isinstance(cell, float | np.floating):
+        # The exponent marks a float that is too large to be an exact integer.
+        return f"{cell:e}" if abs(float(cell)) >= 2**53 else None if np.isnan(cell) else str(cell)
+    if isinstance(cell, bytes):
+        return cell.decode(errors="backslashreplace")
+    return None if cell is None else str(cell)
+
+
+def as_text(values: Values) -> pa.Array:
+    """Trimmed text. Whole floats are spelled as integers, and lists are joined by commas."""
+    cells = as_arrow(values)
+    if pa.types.is_floating(cells.type):
+        numbers = cells.to_numpy(zero_copy_only=False)
+        whole = (np.floor(numbers) == numbers) & (np.abs(numbers.astype(np.float64)) < 2**53)
+        integers = pa.array(np.where(whole, numbers, 0).astype(np.int64))
+        others = pa.array(numbers, from_pandas=True)
+        return pc.if_else(whole, integers.cast(pa.string()), others.cast(pa.string()))
+    if isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        lists = cells.cast(pa.list_(cells.type.value_type))
+        offsets = pc.subtract(lists.offsets, lists.offsets[0])
+        members = as_text(lists.values[lists.offsets[0].as_py() : lists.offsets[-1].as_py()])
+        joined = pc.binary_join(pa.ListArray.from_arrays(offsets, members.fill_null("")), ",")
+        return pc.if_else(cells.is_valid(), joined, None)
+    try:
+        text = cells.cast(pa.string())
+    except pa.ArrowException:  # Structs, maps and bytes that are not UTF-8.
+        text = pa.array([_spell(cell) for cell in cells.to_pylist()], pa.string())
+    return pc.utf8_trim_whitespace(text)
+
+
+def as_feature_text(values: Values) -> pa.Array:
+    """NFC text in which the usual spellings of "no value" are null, and true is 1 and false 0."""
+    text = as_text(values)
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pc.utf8_normalize(text, "NFC")
+    lower = pc.ascii_lower(text)
+    text = pc.coalesce(_DIGITS.take(pc.index_in(lower, _TRUTHS)), text)
+    return pc.if_else(pc.is_in(lower, _NO_VALUE), None, text)
+
+
+def as_numbers(values: Values) -> np.ndarray:
+    """float64, with NaN where a cell is not a number. A comma is a decimal mark."""
+    cells = as_arrow(values)
+    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+        cells = as_text(cells)
+        if not pc.all(pc.ascii_is_decimal(cells)).as_py():
+            cells = _number_text(as_feature_text(cells))
+    return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _number_text(text: pa.Array) -> pa.Array:
+    plain = matches(text, _NUMBER)
+    if plain.sum() < len(text) - text.null_count:
+        for separator, pattern in _GROUPED.items():
+            if (grouped := matches(text, pattern)).any():
+                text = pc.if_else(grouped, pc.replace_substring_regex(text, separator, ""), text)
+                plain = plain | grouped
+    return pc.if_else(plain, pc.replace_substring(text, ",", "."), None)
+
+
+def split_lists(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The members of cells such as `12,39`, `a|b` or `["a", "b"]`, and the row of each."""
+    commas = pc.replace_substring(pc.replace_substring(text, "|", ","), ";", ",")
+    lists = pc.split_pattern(commas, ",")
+    members = pc.utf8_trim(lists.flatten(), _LIST_PUNCTUATION)
+    filled = flags(pc.not_equal(members, ""))
+    return members.filter(filled), pc.list_parent_indices(lists).to_numpy()[filled]

@@ -1,0 +1,115 @@
+"""The rules that turn an ID, however it is written, into its 64-bit key.
+
+They decide the stored keys, so they are part of the artifact's format:
+
+- An integer in [-2^63, 2^64) is its own key, modulo 2^64. `720`, `720.0` and `"720"` are one ID.
+- Any other text, `"007"` included, is trimmed and hashed: XXH3-64 of its UTF-8, with seed 0.
+- A number that has lost digits, such as `1.2E+18`, is refused.
+"""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from jmemlayer.serving.cells import Values, as_arrow, as_text, flags, matches, refuse
+
+_ZERO_FRACTION = r"(\.0*|,00?)"
+_INTEGER = rf"^-?(0|[1-9][0-9]{{0,19}}){_ZERO_FRACTION}?$"
+# Programs write an exponent with its sign, which keeps a hexadecimal ID such as 12e45 out of it.
+_EXPONENT = r"^-?[0-9]([.,][0-9]+)?[eE][+-][0-9]{1,3}$"
+# Spreadsheets write shorter integers in full.
+_FIRST_ABBREVIATED = 10**11
+_ROUNDED = "has been rounded, as by a spreadsheet or a float column: export IDs as integers or text"
+
+
+class Keys(NamedTuple):
+    """The keys of a column's cells."""
+
+    keys: np.ndarray  # int64[n], 0 for an empty cell
+    present: np.ndarray  # bool[n]
+    # Negative integers and those from 2^63 up share keys, so one set of IDs cannot have both.
+    has_negative: bool = False
+    has_unsigned: bool = False
+
+
+def hash_text(text: str) -> np.int64:
+    return np.uint64(xxhash.xxh3_64_intdigest(text.encode())).view(np.int64)
+
+
+def parse_ids(values: Values) -> Keys:
+    """Applies the rules to a column. Raises `CellError` for a rounded ID."""
+    cells = as_arrow(values)
+    if pa.types.is_integer(cells.type):
+        return _integer_keys(cells)
+    if pa.types.is_floating(cells.type):
+        numbers = cells.to_numpy(zero_copy_only=False)
+        refuse(np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1), cells, _ROUNDED)
+    text = as_text(cells)
+    if _all_plain_integers(text):
+        return _integer_keys(text.cast(pa.int64()))
+    return _text_keys(_expand_exponents(text))
+
+
+def required_ids(values: Values) -> Keys:
+    """`parse_ids` for a column in which every cell must hold an ID."""
+    cells = as_arrow(values)
+    parsed = parse_ids(cells)
+    refuse(~parsed.present, cells, "is not an ID")
+    return parsed
+
+
+def _integer_keys(cells: pa.Array) -> Keys:
+    present = flags(cells.is_valid()) if cells.null_count else np.ones(len(cells), bool)
+    keys = (cells.fill_null(0) if cells.null_count else cells).to_numpy().astype(np.int64)
+    top_bit = bool((keys < 0).any())
+    signed = pa.types.is_signed_integer(cells.type)
+    return Keys(keys, present, top_bit and signed, top_bit and not signed)
+
+
+def _all_plain_integers(text: pa.Array) -> bool:
+    """The common case, recognised several times faster than by a regular expression."""
+    if not pc.all(pc.ascii_is_decimal(text)).as_py():
+        return False
+    length = pc.binary_length(text)
+    padded = pc.and_(pc.starts_with(text, "0"), pc.greater(length, 1))
+    return pc.max(length).as_py() <= 18 and not pc.any(padded).as_py()
+
+
+def _expand_exponents(text: pa.Array) -> pa.Array:
+    exponents = matches(text, _EXPONENT)
+    if not exponents.any():
+        return text
+    rounded = np.zeros(len(text), bool)
+    expanded = []
+    for row, cell in zip(
+        np.flatnonzero(exponents), text.filter(exponents).to_pylist(), strict=True
+    ):
+        number = Decimal(cell.replace(",", "."))
+        spelled_out = len(number.as_tuple().digits) > number.adjusted() and abs(number) < 2**53
+        rounded[row] = abs(number) >= _FIRST_ABBREVIATED and not spelled_out
+        expanded.append(format(number.normalize(), "f"))
+    refuse(rounded, text, _ROUNDED)
+    return pc.replace_with_mask(text, pa.array(exponents), pa.array(expanded, pa.string()))
+
+
+def _text_keys(text: pa.Array) -> Keys:
+    keys = np.zeros(len(text), np.int64)
+    present = flags(pc.not_equal(text, ""))
+    integer = matches(text, _INTEGER)
+    has_negative = has_unsigned = False
+    if integer.any():
+        digits = pc.replace_substring_regex(text.filter(integer), f"{_ZERO_FRACTION}$", "")
+        wide = digits.cast(pa.decimal128(38, 0))
+        low, high = np.frombuffer(wide.buffers()[1], np.int64, 2 * len(wide)).reshape(-1, 2).T
+        negative = (high == -1) & (low < 0)
+        has_negative, has_unsigned = bool(negative.any()), bool(((high == 0) & (low < 0)).any())
+        keys[integer] = low
+        integer[np.flatnonzero(integer)] = (high == 0) | negative
+    hashed = present & ~integer
+    words = text.filter(hashed).cast(pa.binary()).to_numpy(zero_copy_only=False)
+    keys[hashed] = np.fromiter(map(xxhash.xxh3_64_intdigest, words), np.uint64).view(np.int64)
+    return Keys(keys, present, has_negative, has_unsigned)

@@ -1,0 +1,165 @@
+import json
+from decimal import Decimal
+
+import jax
+import numpy as np
+import pyarrow as pa
+import pytest
+import xxhash
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jmemlayer.serving.cells import CellError, as_numbers
+from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.id_rules import parse_ids
+
+ENCODING = Encoding(
+    "user",
+    "item",
+    context=(Feature("tab"), Feature("price", "number", edges=(0.1, 5.0))),
+    always_on=(Feature("tags", "list", length=3),),
+    labels=("click",),
+)
+
+
+def keys(values):
+    return parse_ids(values).keys.view(np.uint64).tolist()
+
+
+def tokens(feature, values):
+    ids, weights = feature.tokenize(values)
+    return [row[mask].tolist() for row, mask in zip(ids, weights > 0, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [720],
+        [720.0],
+        ["720"],
+        [" 720.00 "],
+        ["720,0"],
+        ["7.2E+02"],
+        [b"720"],
+        np.array([720], np.int16),
+        np.array([720], np.float32),
+        np.array(["720"]),
+        np.array([b"720"], object),
+        pa.array([Decimal("720.0")]),
+        pa.chunked_array([["720"]]),
+        pa.array(["720"], pa.large_string()).dictionary_encode(),
+    ],
+)
+def test_an_id_is_the_same_however_it_is_written(values):
+    assert keys(values) == [720]
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.integers(-(2**63), 2**64 - 1), max_size=5))
+def test_integers_keep_every_bit(integers):
+    expected = [value % 2**64 for value in integers]
+    assert keys(integers) == expected
+    assert keys([str(value) for value in integers]) == expected
+    assert keys([f"{value}.0" for value in integers]) == expected
+    assert keys([*integers, 720.0, None])[:-2] == expected
+    assert keys([*integers, "text"])[:-1] == expected
+
+
+@pytest.mark.parametrize(
+    "text", ["a", "007", "0x10", "12e45", "1.5", "1,000", "Köln", str(2**64), str(-(2**63) - 1)]
+)
+def test_other_text_is_hashed(text):
+    assert keys([text]) == keys(["5", text])[1:] == [xxhash.xxh3_64_intdigest(text.encode())]
+
+
+def test_the_hash_is_that_of_the_format():
+    assert keys(["a"]) == [0xE6C632B61E964E1F]
+
+
+@pytest.mark.parametrize(
+    "values",
+    [["1", "1.2E+18"], ["1", "1,23457E+11"], [1, 1.2e18], ["a", 2.0**53], np.float32([1, 2**24])],
+)
+def test_a_rounded_id_is_refused(values):
+    with pytest.raises(CellError, match="rounded") as caught:
+        parse_ids(values)
+    assert caught.value.row == 1
+
+
+def test_numbers_as_people_write_them():
+    written = ["1234.5", "1234,5", "1,234.5", "1.234,5", "1\u00a0234,5", "1.2345E+3"]
+    numbers = as_numbers([*written, "True", "n/a", "1,2,3", None])
+    np.testing.assert_array_equal(numbers, [1234.5] * 6 + [1] + [np.nan] * 3)
+
+
+def test_a_list_is_the_same_however_it_is_written():
+    feature = Feature("tags", "list", length=3)
+    expected = [[token for (token,) in tokens(Feature("tags"), [12, 39])]]
+    forms = (["12,39"], ["12|39"], ["[12, 39]"], ['["12", "39"]'], [[12, 39]], np.array([[12, 39]]))
+    for values in (*forms, pa.array([[1], [12.0, None, 39.0]])[1:]):
+        assert tokens(feature, values) == expected
+    _, weights = feature.tokenize(["1,2,3,4", None, "[]", "5"])
+    np.testing.assert_allclose(weights, [[1 / 3] * 3, [0] * 3, [0] * 3, [1, 0, 0]])
+
+
+def test_numbers_share_a_token_within_a_bin():
+    feature = Feature("price", "number", edges=(0.1, 5.0))
+    low, edge, middle, same, high, text, empty = tokens(feature, [-1, 0.1, 1, "4,5", 1e99, "x", ""])
+    assert low == edge == tokens(feature, np.float32([0.1]))[0]
+    assert middle == same == tokens(feature, np.array([3]))[0]
+    assert len({*low, *middle, *high, *text}) == 4
+    assert empty == []
+
+
+def test_tokens_differ_between_columns_and_not_between_spellings():
+    assert tokens(Feature("a"), [1]) != tokens(Feature("b"), [1])
+    assert tokens(Feature("Is Live"), [True, "o\u0308"]) == tokens(Feature("is_live"), [1, "ö"])
+
+
+def test_a_request_has_one_row_of_context_and_pairs_have_many():
+    request = ENCODING.encode({"user": ["u"], "item": [1, 2], "tab": [3]})
+    assert request["user"].shape == (1,)
+    assert request["tab"]["weights"].tolist() == [[1]]
+    assert request["price"]["weights"].tolist() == [[0]]
+    assert request["tags"]["weights"].tolist() == [[0, 0, 0]] * 2
+    pairs = ENCODING.encode({"user": ["u", "v"], "item": [1, 2], "tab": [3]})
+    assert {len(leaf) for leaf in jax.tree.leaves(pairs)} == {2}
+    empty = ENCODING.encode({"user": ["u"], "item": [], "tags": []})
+    assert empty["tags"]["weights"].shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"user": [1]}, "'item' is required"),
+        ({"user": [1], "item": [1], "tag": [1]}, "unknown column 'tag'"),
+        ({"user": [1, 2], "item": [1, 2, 3]}, "'user' has 2 values"),
+        ({"user": [1], "item": [1, 2, 3], "tags": [1, 2]}, "'tags' has 2 values, not 3"),
+        ({"user": [1], "item": [1, None]}, "column 'item', row 2: an empty cell"),
+        ({"user": [1], "item": [1, 2, 3], "tags": ["1", "1", "2,1E+18"]}, "'tags', row 3"),
+    ],
+)
+def test_a_bad_request_is_explained(columns, message):
+    with pytest.raises(ValueError, match=message):
+        ENCODING.encode(columns)
+
+
+def test_json_round_trip():
+    assert Encoding.from_json(json.loads(json.dumps(ENCODING.to_json()))) == ENCODING
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        {"format_version": 2},
+        {"user": 5},
+        {"item": "user"},
+        {"context": [{"name": "a"}]},
+        {"context": [{"name": "a", "kind": "number", "edges": [2, 1]}]},
+        {"context": [{"name": "a", "kind": "list", "edges": [], "length": 10**12}]},
+        {"always_on": None},
+    ],
+)
+def test_damaged_json_is_refused(damage):
+    with pytest.raises(ValueError):
+        Encoding.from_json(ENCODING.to_json() | damage)
