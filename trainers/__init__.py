@@ -1,1 +1,1 @@
-"""A complete trainer built from the library's public names."""
+"""From event logs to a published ranker: readers, the reference model and its training loop."""

@@ -1,0 +1,86 @@
+"""The file of `--items` or `--users`: tokenised features, looked up by ID."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+import jmemlayer as jml
+from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import Feature, Tokens, canonical_name
+from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.errors import InputError, located
+from jmemlayer.trainers.features import count_tokens, fit_feature, sample_stride
+from jmemlayer.trainers.files import Source
+from jmemlayer.trainers.id_spaces import IdSpace
+
+
+@dataclasses.dataclass(frozen=True)
+class Catalogue:
+    """Held in memory, as the tables that it fills are. `Catalogue()` stands for no file."""
+
+    keys: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))  # Sorted.
+    features: tuple[Feature, ...] = ()
+    # Each feature's token IDs and weights, by row. One more row, all unknown, ends each array.
+    tokens: Mapping[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
+    served: tuple[str, ...] = ()  # The features that are context or always-on as well.
+    repeated_ids: int = 0
+
+    @classmethod
+    def read(cls, source: Source, ids: IdSpace, settings: Settings, served: Sequence[str]) -> Self:
+        """Reads every column. Those in `served` keep the user's spelling, and stay if empty."""
+        spelling = {canonical_name(name): name for name in (ids.column, *served)}
+        names = [spelling.get(canonical_name(name), name) for name in source.names]
+        names = [n for n in names if n != ids.column and settings.kind_of(n) != "ignore"]
+        key_parts, text_parts = [], []
+        for batch in source.batches([ids.column, *names]):
+            key_parts.append(ids.read(batch))
+            text_parts.append([cells.as_text(batch.columns[name]) for name in names])
+        if not key_parts:
+            raise InputError(f"{source.path}: has a header and no rows")
+        all_keys = np.concatenate(key_parts)
+        keys, from_end = np.unique(all_keys[::-1], return_index=True)
+        rows = len(all_keys) - 1 - from_end  # The last row of a repeated ID wins.
+
+        features, tokens = [], {}
+        for name, parts in zip(names, zip(*text_parts, strict=True), strict=True):
+            sample = pa.chunked_array(parts).take(rows[:: sample_stride(len(rows))])
+            feature = fit_feature(name, sample, source, settings.kind_of(name))
+            with located(source.path, name):
+                pieces = [*map(feature.tokenize, parts), feature.unknown(1)]
+            token_ids, weights = (
+                np.concatenate(arrays)[np.append(rows, -1)] for arrays in zip(*pieces, strict=True)
+            )
+            if weights.any() or name in served:
+                features.append(feature)
+                tokens[name] = token_ids, weights
+        return cls(keys, tuple(features), tokens, tuple(served), len(all_keys) - len(keys))
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def rows_of(self, keys: np.ndarray) -> np.ndarray:
+        """Each key's row, or -1, which is the row of unknowns."""
+        if not len(self):
+            return np.full(keys.shape, -1)
+        rows = np.minimum(np.searchsorted(self.keys, keys), len(self) - 1)
+        return np.where(self.keys[rows] == keys, rows, -1)
+
+    def feature_tokens(self, name: str, rows: np.ndarray) -> Tokens:
+        ids, weights = self.tokens[name]
+        return {"ids": jml.int64(ids[rows]), "weights": weights[rows]}
+
+    def tower_tokens(self, keys: np.ndarray, rows: np.ndarray) -> Tokens:
+        """All features side by side. Where there are none, a tower has the ID to go on."""
+        if not self.features:
+            return {"ids": jml.int64(keys[..., None]), "weights": np.ones((*keys.shape, 1), "f4")}
+        ids, weights = (
+            np.concatenate([array.take(rows, axis=0) for array in arrays], axis=-1)
+            for arrays in zip(*self.tokens.values(), strict=True)
+        )
+        return {"ids": jml.int64(ids), "weights": weights}
+
+    def count_tokens(self, name: str) -> int:
+        return count_tokens(*self.tokens[name])
