@@ -1,0 +1,75 @@
+"""The figures of `metrics.json`, accumulated as predictions arrive."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FORMAT_VERSION = 1
+
+
+class Predictions(NamedTuple):
+    """What a step predicted for its events, before it learned from them."""
+
+    train_logits: Any  # [n, labels], with the towers' fresh output
+    served_logits: Any  # [n, labels], with the int8 caches and their misses
+    found: Any  # bool[n]
+
+
+class Scorecard:
+    """Normalized entropy (NE), coverage and hit rate over the events from position `start` on."""
+
+    def __init__(self, labels: Sequence[str], start: int) -> None:
+        self._labels = labels
+        self._start = start
+        self.events = 0
+        self._covered = 0
+        self._all, self._hits = _Entropies(len(labels)), _Entropies(len(labels))
+
+    def add(self, labels: np.ndarray, predictions: Predictions) -> None:
+        """Takes the next events of the log."""
+        counted = self.events + np.arange(len(labels)) >= self._start
+        self.events += len(labels)
+        self._covered += int(np.isfinite(predictions.served_logits[counted]).all(axis=1).sum())
+        logits = np.stack([predictions.train_logits, predictions.served_logits]).astype(np.float64)
+        with np.errstate(invalid="ignore"):
+            losses = np.logaddexp(0, np.where(labels, -logits, logits))
+        for entropies, rows in ((self._all, counted), (self._hits, counted & predictions.found)):
+            entropies.add(labels[rows], losses[:, rows])
+
+    def to_json(self) -> dict[str, Any]:
+        counted = max(self._all.count, 1)
+        return {
+            "format_version": FORMAT_VERSION,
+            "events": self.events,
+            "evaluated_events": self._all.count,
+            "coverage": self._covered / counted,
+            "hit_rate": self._hits.count / counted,
+            "labels": {
+                name: self._all.to_json(index) | {"hits_only": self._hits.to_json(index)}
+                for index, name in enumerate(self._labels)
+            },
+        }
+
+
+class _Entropies:
+    def __init__(self, labels: int) -> None:
+        self.count = 0
+        self._positives = np.zeros(labels, np.int64)
+        self._losses = np.zeros((2, labels))  # Training, then served.
+
+    def add(self, labels: np.ndarray, losses: np.ndarray) -> None:
+        self.count += len(labels)
+        self._positives += labels.sum(axis=0)
+        self._losses += losses.sum(axis=1)
+
+    def to_json(self, label: int) -> dict[str, Any]:
+        """NE is the log loss over that of predicting the label's rate, so a constant has none."""
+        rate = float(self._positives[label]) / max(self.count, 1)
+        train = served = gap = None
+        if 0 < rate < 1:
+            baseline = -self.count * (rate * math.log(rate) + (1 - rate) * math.log(1 - rate))
+            train, served = (self._losses[:, label] / baseline).tolist()
+            gap = 100 * (served - train) / train
+        return {"rate": rate, "train_ne": train, "served_ne": served, "gap_percent": gap}
