@@ -6,9 +6,11 @@ a primitive that computes nothing, and they cost nothing at run time.
 
 import dataclasses
 import warnings
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
@@ -33,9 +35,12 @@ def expect_donated(tree: T, spec: TableSpec) -> T:
     return _attach(tree, _Donated(spec)) if spec.shard_bytes >= _SMALL_TABLE_BYTES else tree
 
 
-def expect_returned(tree: T, specs: tuple[TableSpec, ...]) -> T:
-    """`tree`, whose use in a `jit` that takes these tables but does not return them raises."""
-    return _attach(tree, _Returned(specs))
+def expect_returned(tree: T, specs: tuple[TableSpec, ...], tags: Sequence[Array]) -> T:
+    """`tree`, whose use in a `jit` that takes these tables but does not return them raises.
+
+    The tables' `tags` are kept alive, or `jit` would prune them from its arguments as unused.
+    """
+    return _attach(tree, _Returned(specs), *tags)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,15 +85,15 @@ def _positions(types: Any, spec: TableSpec) -> list[int]:
     return [position for position, kind in enumerate(types) if str(kind) == _tags_type(spec)]
 
 
-def _attach(tree: T, check: Any) -> T:
+def _attach(tree: T, check: Any, *kept: Array) -> T:
     leaves, structure = jax.tree.flatten(tree)
     traced = [i for i, leaf in enumerate(leaves) if isinstance(leaf, jax.core.Tracer)]
     for i in traced:
-        leaves[i] = _audit.bind(leaves[i], check=check)
+        leaves[i] = _audit.bind(leaves[i], *kept, check=check)
     return jax.tree.unflatten(structure, leaves)
 
 
-def _lower(context: Any, value: Any, *, check: Any) -> list[Any]:
+def _lower(context: Any, value: Any, *_: Any, check: Any) -> list[Any]:
     functions = context.module_context.module.body.operations
     for main in (op for op in functions if str(op.attributes["sym_name"]) == '"main"'):
         check(main)
@@ -96,8 +101,11 @@ def _lower(context: Any, value: Any, *, check: Any) -> list[Any]:
 
 
 _audit = Primitive("jmemlayer_audit")
-_audit.def_impl(lambda value, check: value)
-_audit.def_abstract_eval(lambda value, check: value)
+_audit.def_impl(lambda value, *_, check: value)
+_audit.def_abstract_eval(lambda value, *_, check: value)
 mlir.register_lowering(_audit, _lower)
-ad.defjvp(_audit, lambda tangent, value, check: tangent)
-batching.defvectorized(_audit)
+ad.primitive_jvps[_audit] = lambda values, tangents, check: (
+    _audit.bind(*values, check=check),
+    tangents[0],
+)
+batching.fancy_primitive_batchers[_audit] = lambda _, values, axes, check: (values[0], axes[0])

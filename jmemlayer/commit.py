@@ -119,6 +119,7 @@ def _commit(
     for layer, made in zip(table_layers(model).values(), records, strict=True):
         if not made:
             continue
+        written.append(layer.table)
         batch = batches.concatenate(made)
         live = jnp.ones(len(batch.keys), bool) if batch.mask is None else batch.mask
         if layer.rule.sums:
@@ -128,8 +129,8 @@ def _commit(
         if layer.rule.sums:
             lost = jnp.where(finite, report.metrics.non_finite, live.sum(dtype=jnp.int32))
             layer.set_metrics(report.metrics._replace(non_finite=lost))
-        written.append(layer.spec)
-    return audit.expect_returned(result, tuple(written))
+    specs, tags = tuple(t.spec for t in written), [t.arrays["tags"] for t in written]
+    return audit.expect_returned(result, specs, tags)
 
 
 def _accumulate(

@@ -56,7 +56,6 @@ def write(
         },
         "files": {name: zlib.crc32(data) for name, data in files.items()},
     }
-    manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
     partial = path.with_name(f".{path.name}.partial")
     with _first_process("prepare") as first:
         if first:
@@ -69,6 +68,8 @@ def write(
                 saver.save(partial / _CHECKPOINT, ocp.args.PyTreeSave(dict(arrays)))
         with _first_process("commit") as first:
             if first:
+                content["sizes"] = _sizes(partial)
+                manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
                 for name, data in {**files, MANIFEST: json.dumps(manifest).encode()}.items():
                     with (partial / name).open("wb") as file:
                         file.write(data)
@@ -97,9 +98,9 @@ class Folder:
                     f"{path} has format version {manifest['version']}, and this jmemlayer reads up"
                     f" to {version}: upgrade it"
                 )
-            content = {key: manifest[key] for key in ("about", "arrays", "files")}
+            content = {key: manifest[key] for key in ("about", "arrays", "files", "sizes")}
             self._verify(MANIFEST, _crc(content) == manifest["crc32"])
-        self.about, self._arrays, self._files = content.values()
+        self.about, self._arrays, self._files, self._sizes = content.values()
 
     def read_file(self, name: str) -> bytes:
         with blaming(self.path):
@@ -122,6 +123,11 @@ class Folder:
         }
         request = ocp.args.PyTreeRestore(dict(wanted), restore_args=targets, partial_restore=True)
         with blaming(self.path), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as loader:
+            # orbax would report a missing file only with pages of tracebacks.
+            sizes = _sizes(self.path)
+            for name, size in self._sizes.items():
+                if sizes.get(name) != size:
+                    raise FormatError(f"{self.path} is damaged: {name} is missing or cut short")
             arrays = loader.restore(self.path / _CHECKPOINT, request)
             for name, like in wanted.items():
                 stored = self._arrays[name]
@@ -181,6 +187,11 @@ def _checksums(array: Array, block_rows: int | None) -> list[int]:
     if not array.is_fully_addressable:
         sums = multihost_utils.process_allgather(sums).max(axis=0)
     return sums.tolist()
+
+
+def _sizes(path: Path) -> dict[str, int]:
+    files = (file for file in (path / _CHECKPOINT).rglob("*") if file.is_file())
+    return {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
 
 
 def _crc_of_array(array: np.ndarray) -> int:

@@ -1,0 +1,102 @@
+"""The kernels of each implementation against NumPy, on contents that no table would hold."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jmemlayer import grouping, hashing, kernels
+from support.tables import IMPLEMENTATIONS
+
+every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+OUTSIDE = [-1, -(2**31), 2**31 - 1]
+
+
+def windows(homes, size, bucket_size, max_probe):
+    for home in homes.tolist():
+        start = home - home % bucket_size
+        distances = range(max_probe if 0 <= home < size else 0)
+        yield [start + (home + distance) % bucket_size for distance in distances]
+
+
+@every_implementation
+@pytest.mark.parametrize(
+    ("buckets", "bucket_size", "max_probe", "empty"),
+    [(1, 8, 8, 0.1), (3, 72, 72, 0.0), (2, 200, 131, 0.01), (4, 16, 1, 0.3)],
+)
+def test_windows(implementation, buckets, bucket_size, max_probe, empty):
+    rng, size = np.random.default_rng(0), buckets * bucket_size
+    # Few tags and few words, so that tags collide and keys half match.
+    tags = rng.choice(np.uint16([1, 2, 0x8000, 0xFFFF]), size) * (rng.random(size) >= empty)
+    keys = rng.choice(rng.integers(0, 2**32, 9, np.uint32), (size, 2))
+    stamps = rng.choice(np.uint32([1, 7, 2**31, 2**32 - 1]), size, p=[0.01, 0.1, 0.4, 0.49])
+    stamps *= tags != 0
+    homes = np.int32([*range(size), size, *OUTSIDE])
+    query_keys = rng.choice(keys, len(homes))
+    query_tags = rng.choice(np.uint32([2, 0x8000, 0xFFFF]), len(homes))
+
+    found, oldest = [], []
+    for slots, tag, key in zip(
+        windows(homes, size, bucket_size, max_probe), query_tags, query_keys, strict=True
+    ):
+        stops = [s for s in slots if tags[s] == 0 or (tags[s] == tag and (keys[s] == key).all())]
+        found.append(stops[0] if stops and tags[stops[0]] else -1)
+        oldest.append(min(slots, key=stamps.__getitem__, default=-1))
+
+    run, window = kernels.load(implementation), {"bucket_size": bucket_size, "max_probe": max_probe}
+    probe = jax.jit(lambda *arrays: run.probe(*arrays, **window))
+    assert probe(tags, keys, query_tags, query_keys, homes).tolist() == found
+    slots, lowest = jax.jit(lambda *arrays: run.oldest(*arrays, **window))(stamps, homes)
+    assert slots.tolist() == oldest
+    assert lowest.tolist() == [stamps[slot] if slot >= 0 else 2**32 - 1 for slot in oldest]
+
+
+@every_implementation
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("uint8", ()), ("uint16", ()), ("uint32", (3, 2)), ("bfloat16", (17,)), ("float32", (600,))],
+)
+def test_rows(implementation, dtype, shape):
+    rng, run = np.random.default_rng(0), kernels.load(implementation)
+    column, values = ((rng.random((n, *shape)) * 200).astype(jnp.dtype(dtype)) for n in (100, 64))
+    slots = np.int32([*rng.permutation(np.arange(1, 99))[:58], 0, 99, 100, *OUTSIDE])
+    gathered, scattered = np.zeros_like(values), column.copy()
+    gathered[:60], scattered[slots[:60]] = column[slots[:60]], values[:60]
+    np.testing.assert_array_equal(jax.jit(run.gather)(column, slots), gathered)
+    np.testing.assert_array_equal(jax.jit(run.scatter)(column, slots, values), scattered)
+
+
+@every_implementation
+@pytest.mark.parametrize("dim", [1, 67])
+def test_dequantized_rows(implementation, dim):
+    rng = np.random.default_rng(0)
+    codes, scales = rng.integers(-127, 128, (50, dim), np.int8), rng.random(50, np.float32)
+    slots = np.int32([*range(50), 50, *OUTSIDE])
+    rows = jax.jit(kernels.load(implementation).gather_dequantized)(codes, scales, slots)
+    np.testing.assert_array_equal(rows, np.pad(codes * scales[:, None], [(0, 4), (0, 0)]))
+
+
+@pytest.mark.parametrize("distinct", [1, 30, 5000])
+def test_leaders_are_the_last_preferred_occurrence(distinct):
+    rng = np.random.default_rng(distinct)
+    keys = rng.choice(rng.integers(0, 2**32, (distinct, 2), np.uint32), 2000)
+    live, preferred = rng.random((2, 2000)) < 0.8
+    best = {}
+    for i in sorted(np.flatnonzero(live), key=preferred.__getitem__):
+        best[tuple(keys[i])] = i
+    expected = [best[tuple(key)] if alive else -1 for key, alive in zip(keys, live, strict=True)]
+    assert jax.jit(grouping.find_leaders)(keys, live, preferred).tolist() == expected
+
+
+@pytest.mark.parametrize("add", [grouping.sum_to_leaders, grouping.sorted_sum_to_leaders])
+def test_sums(add):
+    values = np.float32([[1, 2], [np.nan, 0], [10, 20], [100, 200], [5, 5]])
+    sums = jax.jit(add)(values, np.int32([3, -1, 2, 3, -1]))
+    assert sums.tolist() == [[0, 0], [0, 0], [10, 20], [101, 202], [0, 0]]
+
+
+@pytest.mark.parametrize("bound", [1, 1000, 65536, 65537, 2**31 - 8])
+def test_scale_to(bound):
+    words = np.uint32([0, 2**32 - 1, *np.random.default_rng(0).integers(0, 2**32, 500)])
+    expected = [word * bound >> 32 for word in words.tolist()]
+    assert hashing.scale_to(jnp.asarray(words), bound).tolist() == expected
