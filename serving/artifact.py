@@ -12,6 +12,7 @@ from jax import Array, export
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmemlayer import allocation, storage
+from jmemlayer.deltas.message import Position
 from jmemlayer.kernels import Implementation
 from jmemlayer.spec import TableSpec
 from jmemlayer.table import Table
@@ -36,6 +37,20 @@ class Read(NamedTuple):
 
     table: str
     stage: int
+
+
+class Stream(NamedTuple):
+    """Where a snapshot stands in its run's log."""
+
+    position: Position  # It includes every message up to here.
+    ahead: bool  # It also has changes that no message had yet.
+    log: str  # A URL with no password; or a folder, which may be relative to the run.
+    created_at: float  # Unix time.
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Stream:
+        position = Position(*map(int, stored["position"]))
+        return cls(position, bool(stored["ahead"]), str(stored["log"]), float(stored["created_at"]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +107,8 @@ class Artifact:
         self.path = self._folder.path
         with storage.blaming(path):
             self.manifest = Manifest.from_json(self._folder.about)
+            stream = self._folder.about.get("stream")
+            self.stream = Stream.from_json(stream) if stream else None
 
     def function(self, name: str) -> export.Exported:
         data = self._folder.read_file(name)
@@ -118,6 +135,10 @@ class Artifact:
             for i, (path, spec) in enumerate(specs.items())
         }
         return tuple(arrays[key] for key in parameter_keys), tables
+
+
+def snapshot_path(run: str | Path, number: int) -> Path:
+    return Path(run) / SNAPSHOTS / f"{number:08d}"
 
 
 def keys_file(stage: int) -> str:

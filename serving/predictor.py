@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 from jax.sharding import Mesh
 
 from jmemlayer import storage
+from jmemlayer.deltas.message import Delta
+from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving import artifact, tensors
 from jmemlayer.serving.scoring import run_stages
@@ -21,6 +25,7 @@ from jmemlayer.table import Table
 
 if TYPE_CHECKING:
     from jmemlayer.serving.encoding import Encoding
+    from jmemlayer.serving.live import LivePredictor
 
 # Each size of request is compiled separately, so requests are padded to a few, or cut up.
 PADDED_SIZES = (16, 64, 256, 1024, 4096, 16384)
@@ -30,13 +35,23 @@ class Predictor:
     """A published model, with the kernels of this machine. Threads may share it."""
 
     def __init__(
-        self, source: artifact.Artifact, implementation: Implementation, mesh: Mesh | None
+        self,
+        source: artifact.Artifact,
+        implementation: Implementation = "auto",
+        mesh: Mesh | None = None,
+        replaces: Predictor | None = None,
     ) -> None:
+        """A predictor that `replaces` another on the same devices reuses its programs if it can."""
         self.path, self.manifest = source.path, source.manifest
         names = [*map(artifact.keys_file, range(self.manifest.num_stages)), artifact.SCORE]
-        self._functions = [source.function(name).call for name in names]
+        functions = [source.function(name) for name in names]
+        # `apply` donates the tables' arrays: other threads use `reading()`, not these.
         self.parameters, self.tables = source.load(implementation, mesh)
-        self._score = jax.jit(self._run)
+        self._programs = _Programs(self.manifest, functions, self.parameters, self.tables)
+        # Held only to dispatch: the device runs what was dispatched in order.
+        self._lock: threading.Lock = replaces._lock if replaces else threading.Lock()
+        if replaces and replaces._programs.identity == self._programs.identity:
+            self._programs = replaces._programs
 
     @classmethod
     def load(
@@ -49,6 +64,13 @@ class Predictor:
             implementation, mesh: Those of `Table.create`, for every table.
         """
         return cls(artifact.Artifact(artifact.find(path)), implementation, mesh)
+
+    @staticmethod
+    def follow(run: str | Path, **options: Any) -> LivePredictor:
+        """A predictor that keeps up with a training run. See `LivePredictor` for the options."""
+        from jmemlayer.serving.live import LivePredictor
+
+        return LivePredictor(run, **options)
 
     @functools.cached_property
     def encoding(self) -> Encoding | None:
@@ -65,9 +87,16 @@ class Predictor:
         """
         arrays = tensors.conform(self.manifest.inputs, inputs)
         count, pairs = self._count(arrays)
+        starts = range(0, count, PADDED_SIZES[-1])
+        calls = [self._prepare(arrays, i, min(count - i, PADDED_SIZES[-1]), pairs) for i in starts]
+        with self._lock:
+            results = [score(self.parameters, self.tables, batched) for score, batched in calls]
         parts = [
-            self._predict_part(arrays, start, min(count - start, PADDED_SIZES[-1]), pairs)
-            for start in range(0, count, PADDED_SIZES[-1])
+            [
+                (output[:, 0] if pairs else output[0])[: count - i]
+                for output in map(np.asarray, part)
+            ]
+            for i, part in zip(starts, results, strict=True)
         ]
         outputs = {
             name: np.concatenate([np.empty((0, *shape), jnp.dtype(dtype)), *(p[i] for p in parts)])
@@ -76,6 +105,44 @@ class Predictor:
         return outputs if self.manifest.returns_dict else outputs["scores"]
 
     __call__ = predict
+
+    def apply(self, delta: Delta) -> None:
+        """Patches this predictor in place. A request sees all of `delta` or none of it.
+
+        One thread at a time calls it. Raises `FormatError`, with nothing changed, if `delta` is
+        not of this model.
+        """
+        patchers, known = self._programs.patchers, self._programs.parameter_indices
+        for name in (delta.tables.keys() - patchers) | (delta.parameters.keys() - known):
+            raise storage.FormatError(f"a delta has {name!r}, which this model lacks")
+        patches = {path: patchers[path].prepare(rows) for path, rows in delta.tables.items()}
+        dense = {}
+        for name, value in delta.parameters.items():
+            old = self.parameters[known[name]]
+            if (value.shape, value.dtype) != (old.shape, old.dtype):
+                raise storage.FormatError(f"a delta's {name!r} has another shape or dtype")
+            dense[known[name]] = jax.device_put(value, old.sharding)
+        with self._lock:
+            self.tables = self.tables | {
+                path: Patcher.apply(self.tables[path], patch) for path, patch in patches.items()
+            }
+            self.parameters = tuple(dense.get(i, old) for i, old in enumerate(self.parameters))
+        # Or a backlog of deltas would queue up ahead of requests.
+        jax.block_until_ready([self.tables[path] for path in patches])
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[tuple[tuple[Array, ...], dict[str, Table]]]:
+        """The parameters and tables, between deltas. Requests wait: dispatch a read, and leave."""
+        with self._lock:
+            yield self.parameters, self.tables
+
+    def warm_up(self, pairs: bool = False) -> None:
+        """Compiles for every size of request and of delta; with `pairs`, for those requests too."""
+        for size in PADDED_SIZES:
+            for as_pairs in {False, pairs}:
+                self._programs.score(size, as_pairs)
+        for patcher in self._programs.patchers.values():
+            patcher.compile()
 
     def _count(self, arrays: Sequence[np.ndarray]) -> tuple[int, bool]:
         """The number of candidates, and whether each has a request of its own."""
@@ -88,9 +155,9 @@ class Predictor:
                 )
         return count, any(tensor.per_request and size > 1 for tensor, size in sizes)
 
-    def _predict_part(
+    def _prepare(
         self, arrays: Sequence[np.ndarray], start: int, count: int, pairs: bool
-    ) -> list[np.ndarray]:
+    ) -> tuple[Any, list[np.ndarray]]:
         size = next(size for size in PADDED_SIZES if size >= count)
         batched = []
         for tensor, array in zip(self.manifest.inputs, arrays, strict=True):
@@ -99,8 +166,38 @@ class Predictor:
                 padded[:count] = array if len(array) == 1 else array[start : start + count]
                 array = padded
             batched.append(array[:, None] if pairs else array[None])
-        outputs = map(np.asarray, self._score(self.parameters, self.tables, batched))
-        return [(output[:, 0] if pairs else output[0])[:count] for output in outputs]
+        return self._programs.score(size, pairs), batched
+
+
+class _Programs:
+    """What is compiled for one model: ahead of time, so that no lock is held meanwhile."""
+
+    def __init__(
+        self,
+        manifest: artifact.Manifest,
+        functions: Sequence[export.Exported],
+        parameters: Sequence[Array],
+        tables: dict[str, Table],
+    ) -> None:
+        self._manifest, self._functions = manifest, [function.call for function in functions]
+        self._state = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
+            (parameters, tables),
+        )
+        self._scores: dict[tuple[int, bool], Any] = {}
+        self.patchers = {path: Patcher(table.spec) for path, table in tables.items()}
+        self.parameter_indices = {p.name: index for index, p in enumerate(manifest.parameters)}
+        modules = [function.mlir_module_serialized for function in functions]
+        self.identity = manifest, modules, [table.spec for table in tables.values()]
+
+    def score(self, size: int, pairs: bool) -> Any:
+        if (size, pairs) not in self._scores:
+            inputs = [
+                tensors.abstract(t, *((size, 1) if pairs else (1, 1 if t.per_request else size)))
+                for t in self._manifest.inputs
+            ]
+            self._scores[size, pairs] = jax.jit(self._run).lower(*self._state, inputs).compile()
+        return self._scores[size, pairs]
 
     def _run(
         self, parameters: Sequence[Array], tables: dict[str, Table], inputs: Sequence[Array]
@@ -108,4 +205,4 @@ class Predictor:
         def read(path: str, ids: Any) -> Any:
             return tables[path].read(ids)
 
-        return run_stages(self.manifest, self._functions, read, parameters, inputs)
+        return run_stages(self._manifest, self._functions, read, parameters, inputs)

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array, export
 
 from jmemlayer import storage
@@ -43,16 +44,59 @@ def publish(
         per_request: The inputs that have one row, which all the candidates share.
         encoding: How raw columns become these inputs, kept for `Predictor.encoding`.
     """
-    stages = Stages(model, score_fn, example_inputs, per_request, encoding and encoding.to_json())
-    manifest, layers = stages.manifest, table_layers(model)
-    arrays = {artifact.parameter_key(i): value for i, value in enumerate(stages.parameters)}
-    block_rows = {}
-    for index, name in enumerate(manifest.tables):
-        frozen = layers[name].table.quantize()
-        arrays |= {artifact.table_key(index, k): v for k, v in frozen.arrays.items()}
-        block_rows |= {artifact.table_key(index, k): v for k, v in frozen.spec.block_rows.items()}
-    about, files = manifest.to_json(), export_functions(stages)
-    storage.write(path, artifact.FORMAT, artifact.VERSION, about, arrays, block_rows, files)
+    publisher = Publisher(
+        model, score_fn, example_inputs, per_request=per_request, encoding=encoding
+    )
+    publisher.write(path, publisher.freeze(model))
+
+
+class Frozen(NamedTuple):
+    """What serving needs of a model, in arrays that no later step can donate."""
+
+    parameters: dict[str, Array]
+    tables: dict[str, Table]
+
+
+class Publisher:
+    """`publish` for many states of one model, which is traced and exported only once."""
+
+    def __init__(
+        self,
+        model: Any,
+        score_fn: Callable[[Any, Any], Any],
+        example_inputs: Mapping[str, Any],
+        *,
+        per_request: Sequence[str] = (),
+        encoding: Encoding | None = None,
+    ) -> None:
+        described = encoding and encoding.to_json()
+        self._stages = Stages(model, score_fn, example_inputs, per_request, described)
+        self.manifest, self._files = self._stages.manifest, export_functions(self._stages)
+
+    def parameters(self, model: Any) -> dict[str, Array]:
+        """The dense parameters that the scores depend on, by name. They are not copies."""
+        return self._stages.parameters_of(model)
+
+    def freeze(self, model: Any) -> Frozen:
+        layers, tables = table_layers(model), {}
+        for path, spec in self.manifest.tables.items():
+            table = layers[path].table
+            if table.spec.geometry != spec.geometry:
+                raise ValueError(f"the table {path!r} was resized: create a new Publisher")
+            tables[path] = jax.tree.map(jnp.copy, table) if table.spec.frozen else table.quantize()
+        return Frozen({name: jnp.copy(x) for name, x in self.parameters(model).items()}, tables)
+
+    def write(
+        self, path: str | Path, frozen: Frozen, stream: artifact.Stream | None = None
+    ) -> None:
+        """With several processes it is a collective; with one, it suits any thread."""
+        arrays = {artifact.parameter_key(i): x for i, x in enumerate(frozen.parameters.values())}
+        blocks = {}
+        for index, table in enumerate(frozen.tables.values()):
+            arrays |= {artifact.table_key(index, k): v for k, v in table.arrays.items()}
+            blocks |= {artifact.table_key(index, k): v for k, v in table.spec.block_rows.items()}
+        about = self.manifest.to_json() | {"stream": stream and stream._asdict()}
+        storage.write(path, artifact.FORMAT, artifact.VERSION, about, arrays, blocks, self._files)
 
 
 def export_functions(stages: Stages) -> dict[str, bytes]:

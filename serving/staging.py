@@ -44,13 +44,13 @@ class Stages:
         # With shapes in place of arrays, a table cannot be baked into a function unnoticed.
         self._tables = jax.tree.map(_shape_of, tables)
         named, self._parameter_tree = jax.tree.flatten_with_path(others)
-        self._all_parameters = [value for _, value in named]
+        self._all_parameters = [_shape_of(value) for _, value in named]
 
         self.abstract_inputs = tuple(
             tensors.abstract(tensor, _REQUESTS, 1 if tensor.per_request else _CANDIDATES)
             for tensor in inputs
         )
-        everything = [_shape_of(value) for value in self._all_parameters], self.abstract_inputs
+        everything = self._all_parameters, self.abstract_inputs
         outputs, keys = jax.eval_shape(self._run, *everything, None)
         self._all_reads = [(p, k) for p, each in zip(self._specs, keys, strict=True) for k in each]
         lookups = [self._abstract_lookup(index) for index in range(len(self._all_reads))]
@@ -68,13 +68,24 @@ class Stages:
             reads=reads,
             encoding=encoding,
         )
-        self.parameters = tuple(jnp.asarray(self._all_parameters[i]) for i in self._parameters)
+
+    def parameters_of(self, model: Any) -> dict[str, Array]:
+        """The values of the manifest's parameters in any state of the model, by name."""
+        values = jax.tree.leaves(nnx.state(model, nnx.Not(TableState)))
+        if len(values) != len(self._all_parameters):
+            raise ValueError("this is not the model that was traced: its variables differ")
+        pairs = zip(self.manifest.parameters, self._parameters, strict=True)
+        return {tensor.name: jnp.asarray(values[index]) for tensor, index in pairs}
 
     def abstract_arguments(self, stage: int) -> tuple[Any, ...]:
         """Those of `keys(stage)`; or, for the stage after the last, of `score`."""
         earlier = zip(self._reads, self.manifest.reads, strict=True)
         lookups = tuple(self._abstract_lookup(index) for index, r in earlier if r.stage < stage)
-        return tuple(map(_shape_of, self.parameters)), self.abstract_inputs, lookups
+        return (
+            tuple(self._all_parameters[i] for i in self._parameters),
+            self.abstract_inputs,
+            lookups,
+        )
 
     def keys(self, stage: int) -> Callable[..., tuple[Array, ...]]:
         """A function of `(parameters, inputs, earlier lookups)`: the IDs that `stage` reads."""
@@ -197,4 +208,4 @@ def _shape_of(array: Any) -> jax.ShapeDtypeStruct:
 
 
 def _zeros(shapes: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), shapes)
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)

@@ -1,0 +1,235 @@
+"""Follows what training changes in a model, and cuts it into deltas. It starts no thread."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jmemlayer.deltas.coalescing import History, PendingRows
+from jmemlayer.deltas.message import Channel, Delta, Rows
+from jmemlayer.deltas.taps import Record, Tap
+from jmemlayer.spec import WRITES
+from jmemlayer.table_layer import table_layers
+
+ROW_BYTES_PER_DELTA = 2**25  # A longer backlog is divided, so that no request waits long for it.
+_MAX_QUEUED_BYTES = 2**27
+
+_copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+
+
+class _Observation(NamedTuple):
+    counters: dict[str, Any]
+    parameters: dict[str, Any]
+
+
+class Capture:
+    """Sets the `on_change` of a model's layers, so create it before `nnx.split`.
+
+    Under `jax.distributed`, every process calls the constructor, `add`, `observe` and `reset`
+    together, and only the first has anything to cut. The other methods suit any thread.
+
+    Args:
+        model: Deltas start from its present state.
+        tables: The paths of the layers to follow; by default, all.
+        parameters: The present values of the dense parameters, which need not be sent.
+        clock: Gives each delta's `changed_at`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tables: Collection[str] | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self._layers = {
+            path: layer
+            for path, layer in table_layers(model).items()
+            if (tables is None or path in tables) and not layer.spec.frozen
+        }
+        for path, layer in self._layers.items():
+            if layer.on_change is not None:
+                raise RuntimeError(f"{path!r} is already streamed: close that Streamer first")
+        self._taps = {p: Tap(p, layer.spec, self._enqueue) for p, layer in self._layers.items()}
+        self._clock, self._keeps = clock, jax.process_index() == 0
+        self._lock = threading.RLock()  # Never taken by a callback: its holder may await a step.
+        self._queue: collections.deque[tuple[float, int, Any]] = collections.deque()
+        self._drained = self._queued_bytes = self._drained_bytes = 0
+        self.reset(model, parameters)
+        for path, layer in self._layers.items():
+            layer.on_change = self._taps[path]
+
+    def add(self, changes: Iterable[Record]) -> None:
+        """Takes what a step gathered with `collect`. It does not wait for the step."""
+        for record in changes:
+            self._enqueue(record)
+        if self._queued_bytes - self._drained_bytes > _MAX_QUEUED_BYTES:
+            self.coalesce()  # Nobody else is keeping up with it.
+
+    def observe(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
+        """Copies dense `parameters` for the next cut, and checks that no write went unseen."""
+        # The next step may donate the model's own arrays.
+        self._enqueue(_copy(_Observation(self._counters(model), dict(parameters or {}))))
+
+    def coalesce(self, wait: bool = True) -> None:
+        """Merges what is queued. Without `wait`, it leaves what the device has yet to compute."""
+        with self._lock:
+            self._drain(wait)
+            if self._expected:
+                self._drain(wait)  # Callbacks may be queued behind an observation of their step.
+            while self._expected and self._expected[0][0] <= self._drained:
+                _, history, writes, seen_before = self._expected.popleft()
+                history.expect(writes, seen_before)
+
+    def cut(self, wait: bool = True) -> list[Delta]:
+        """The changes since the last cut, in deltas to be applied in order.
+
+        It includes every step before the last `observe` or `add`, unless `wait` is false.
+        """
+        with self._lock:
+            self.coalesce(wait)
+            deltas: list[Delta] = []
+            for channel in Channel:
+                tables = {
+                    path: pending.cut()
+                    for path, pending in self._pending.items()
+                    if pending.count and self._channel(path) == channel
+                }
+                since = self._since.pop(channel, 0.0)
+                deltas += (Delta(channel, part, {}, since) for part in _divided(tables))
+            if self._changed:
+                dense = {name: self._parameters[name] for name in self._changed}
+                deltas.append(Delta(Channel.PARAMETERS, {}, dense, self._parameters_since))
+                self._changed = {}
+            return deltas
+
+    def reset(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
+        """Forgets all changes. Deltas start again from this state."""
+        present = _Observation(self._counters(model), dict(parameters or {}))
+        counters, values = jax.tree.map(np.array, _addressable(present))
+        jax.effects_barrier()
+        with self._lock:
+            self._queue.clear()
+            self._drained_bytes = self._queued_bytes
+            self._pending = {
+                path: PendingRows(tap.spec, int(counters[path][WRITES]))
+                for path, tap in self._taps.items()
+            }
+            self._parameters: dict[str, np.ndarray] = values
+            self._changed: dict[str, None] = {}
+            self._since: dict[Channel, float] = {}
+            self._parameters_since = 0.0
+            self._expected: collections.deque[tuple[int, History, int, int]] = collections.deque()
+
+    def close(self) -> None:
+        """Unhooks the layers. What steps that are already compiled hand over is dropped."""
+        self._keeps = False
+        for layer in self._layers.values():
+            layer.on_change = None
+
+    @property
+    def pending_rows(self) -> int:
+        return sum(pending.count for pending in self._pending.values())
+
+    @property
+    def has_changes(self) -> bool:
+        """Whether anything that was coalesced awaits a cut."""
+        return bool(self.pending_rows or self._changed)
+
+    @property
+    def broken(self) -> str | None:
+        """Why deltas no longer add up to the model, if so. A replica then needs a snapshot."""
+        causes = ((path, pending.history.broken) for path, pending in self._pending.items())
+        return next((f"the table {path!r} {cause}" for path, cause in causes if cause), None)
+
+    def _counters(self, model: Any) -> dict[str, Any]:
+        layers = table_layers(model)
+        for path, tap in self._taps.items():
+            tap.check(layers[path].table)
+        return {p: layers[p].table.arrays[tap.spec.counters_name] for p, tap in self._taps.items()}
+
+    def _channel(self, path: str) -> Channel:
+        return Channel.PARAMETERS if self._layers[path].rule.sums else Channel.CACHE
+
+    def _enqueue(self, item: Record | _Observation) -> None:
+        item = _addressable(item)
+        if self._keeps:
+            size = sum(array.nbytes for array in jax.tree.leaves(item))
+            self._queued_bytes += size
+            self._queue.append((self._clock(), size, item))
+
+    def _drain(self, wait: bool) -> None:
+        records = collections.defaultdict(list)
+
+        def merge() -> None:
+            while records:
+                path, each = records.popitem()
+                self._pending[path].add(each)
+
+        for _ in range(len(self._queue)):
+            at, size, item = self._queue[0]
+            if not (wait or all(array.is_ready() for array in jax.tree.leaves(item))):
+                break
+            self._queue.popleft()
+            self._drained, self._drained_bytes = self._drained + 1, self._drained_bytes + size
+            if isinstance(item, Record):
+                records[item.path].append((np.asarray(item.words), np.asarray(item.rows)))
+                self._since.setdefault(self._channel(item.path), at)
+                continue
+            merge()
+            self._note_parameters(item.parameters, at)
+            for path, counters in item.counters.items():
+                history = self._pending[path].history
+                writes = history.unwrap(int(np.asarray(counters)[WRITES]))
+                # Those steps have ended, so all that they hand over is in the queue by now.
+                due = self._drained + len(self._queue)
+                self._expected.append((due, history, writes, history.newest))
+        merge()
+
+    def _note_parameters(self, parameters: Mapping[str, Any], at: float) -> None:
+        if not self._changed:
+            self._parameters_since = at
+        for name, array in parameters.items():
+            value, known = np.asarray(array), self._parameters.get(name)
+            if known is None or known.tobytes() != value.tobytes():
+                self._parameters[name], self._changed[name] = value, None
+
+
+def _addressable(tree: Any) -> Any:
+    """`tree` in arrays that this process can read from any thread, with no collective."""
+    if jax.process_count() == 1:
+        return tree
+
+    def local(array: Any) -> Any:
+        if array.is_fully_addressable:
+            return array
+        if array.is_fully_replicated:
+            return array.addressable_data(0)
+        return jnp.asarray(multihost_utils.process_allgather(array, tiled=True))
+
+    return jax.tree.map(local, tree)
+
+
+def _divided(tables: Mapping[str, Rows]) -> Iterator[dict[str, Rows]]:
+    part: dict[str, Rows] = {}
+    room = ROW_BYTES_PER_DELTA
+    for path, (slots, entries) in tables.items():
+        row_bytes = sum(array[:1].nbytes for array in (slots, *entries.values()))
+        start = 0
+        while start < len(slots):
+            if room < row_bytes:
+                yield part
+                part, room = {}, ROW_BYTES_PER_DELTA
+            end = min(len(slots), start + max(1, room // row_bytes))
+            part[path] = Rows(slots[start:end], {k: v[start:end] for k, v in entries.items()})
+            room, start = room - (end - start) * row_bytes, end
+    if part:
+        yield part

@@ -1,0 +1,61 @@
+"""What carries one epoch's messages from a trainer to its readers."""
+
+import os
+from pathlib import Path
+from typing import Protocol
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from jmemlayer.deltas.folder_log import FolderLog
+
+_REDIS_SCHEMES = ("redis", "rediss")
+
+
+class Log(Protocol):
+    """Messages by sequence number, from 1. Any method may raise while the log is out of reach."""
+
+    def append(self, sequence: int, message: bytes) -> int:
+        """Returns the head that it found. Repeating an append that may have failed is safe."""
+
+    def read(self, after: int, timeout: float = 0) -> list[bytes]:
+        """Some of the messages that follow `after`, waiting up to `timeout` seconds for one."""
+
+    def head(self) -> int:
+        """The highest sequence number, or 0."""
+
+    def trim(self, before: int) -> None:
+        """Removes the messages with lower numbers."""
+
+    def destroy(self) -> None:
+        """Removes the whole epoch."""
+
+    def close(self) -> None: ...
+
+
+def open_log(location: str | Path, epoch: int) -> Log:
+    """The log of `epoch`, in a folder or at a `redis://` URL. It connects on first use."""
+    if not is_url(location):
+        return FolderLog(Path(location), epoch)
+    try:
+        from jmemlayer.deltas.redis_log import RedisLog
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "a redis:// stream needs redis-py: pip install 'jmemlayer[redis]'"
+        ) from error
+    return RedisLog(str(location), epoch)
+
+
+def is_url(location: str | Path) -> bool:
+    scheme, separator, _ = os.fspath(location).partition("://")
+    if separator and scheme not in _REDIS_SCHEMES:
+        raise ValueError(f"a stream is a folder, or a redis:// or rediss:// URL; not {scheme}://")
+    return bool(separator)
+
+
+def without_password(url: str) -> str:
+    parts = urlsplit(url)
+    if "@" in parts.path + parts.query + parts.fragment:
+        raise ValueError("in a stream's URL, percent-encode any /, ?, # or @ of the password")
+    user = f"{parts.username}@" if parts.username else ""
+    options = [(key, value) for key, value in parse_qsl(parts.query) if "password" not in key]
+    host = parts.netloc.rpartition("@")[2]
+    return parts._replace(netloc=user + host, query=urlencode(options)).geturl()

@@ -1,0 +1,181 @@
+"""Cuts deltas at an interval and appends them to a log, on threads of its own."""
+
+import collections
+import dataclasses
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterable
+
+from jmemlayer.deltas.capture import Capture
+from jmemlayer.deltas.errors import ErrorCount
+from jmemlayer.deltas.logs import Log
+from jmemlayer.deltas.message import Position, encode
+
+_RETRY_SECONDS = 0.1
+_CHECK_SECONDS = 1.0
+
+
+@dataclasses.dataclass
+class Totals:
+    """What has been appended."""
+
+    messages: int = 0
+    rows: int = 0
+    bytes: int = 0
+
+
+class Sender:
+    """One epoch's writer. One thread coalesces and cuts, and the other alone waits for the log.
+
+    Nothing is cut while a message is unsent, so changes coalesce for as long as the log is away.
+    """
+
+    def __init__(
+        self,
+        capture: Capture,
+        open_log: Callable[[int], Log],
+        epoch: int,
+        interval: float,
+        totals: Totals,
+        errors: ErrorCount,
+    ) -> None:
+        self.epoch, self._capture, self._interval = epoch, capture, interval
+        self._open_log, self._log = open_log, open_log(epoch)
+        self._totals, self._errors = totals, errors
+        self.sequence = 0  # Of the last message cut.
+        self.appended = 0
+        self.lost = 0  # The log has lost messages that it had accepted, up to this one.
+        self.failure: str | None = None  # Why this epoch cannot go on.
+        self._outbox: collections.deque[tuple[bytes, int]] = collections.deque()
+        self._chores: dict[object, Callable[[], None]] = {}
+        self._cutting, self._changed = threading.Lock(), threading.Condition()
+        self._stopped = threading.Event()
+        self._cutter = threading.Thread(target=self._cut_loop, name="jmemlayer-cut", daemon=True)
+        self._appender = threading.Thread(target=self._send_loop, name="jmemlayer-log", daemon=True)
+        self._cutter.start()
+        self._appender.start()
+
+    def mark(self) -> tuple[Position, bool]:
+        """Where the state last observed stands, and whether it has changes beyond that.
+
+        No message up to there is fresher than that state, and none after it is staler.
+        """
+        with self._cutting:
+            self._capture.coalesce()
+            self.failure = self.failure or self._capture.broken
+            return Position(self.epoch, self.sequence), self._capture.has_changes
+
+    def flush(self, timeout: float) -> bool:
+        """Whether the log had everything within `timeout` seconds."""
+        deadline = time.monotonic() + timeout
+        while True:
+            complete = self._cut(wait=True)
+            target = self.sequence
+            if not self._wait(lambda: self.appended >= target, deadline - time.monotonic()):  # noqa: B023
+                return False
+            if complete or self.failure:
+                return not self.failure
+
+    def prune(self, before: int, epochs: Iterable[int]) -> None:
+        """Asks for early messages, and the logs of other `epochs`, to be removed."""
+        with self._changed:
+            # The last message stays, to show how far the log got.
+            self._chores["trim"] = lambda: self._log.trim(min(before, self.appended))
+            self._chores |= {epoch: functools.partial(self._destroy, epoch) for epoch in epochs}
+            self._changed.notify_all()
+
+    def stop(self, timeout: float = 0) -> None:
+        """Gives the log `timeout` seconds for its pruning. What is unsent is dropped."""
+        self._stopped.set()
+        with self._changed:
+            self._changed.notify_all()
+        self._cutter.join()
+        self._appender.join(timeout)
+
+    def _cut_loop(self) -> None:
+        while not self._stopped.wait(self._interval):
+            self._cut(wait=False)
+
+    def _cut(self, wait: bool) -> bool:
+        with self._cutting:
+            try:
+                self._capture.coalesce(wait)
+                deltas = (
+                    [] if (held := bool(self._outbox or self.failure)) else self._capture.cut(wait)
+                )
+                self.failure = self.failure or self._capture.broken
+                if held or self.failure:
+                    return False
+                for delta in deltas:
+                    message = encode(Position(self.epoch, self.sequence + 1), delta)
+                    self.sequence += 1
+                    self._outbox.append((message, delta.num_rows))
+            except Exception as error:  # Changes may be lost, which a new epoch makes good.
+                self.failure = f"{type(error).__name__}: {error}"
+                return False
+        if deltas:
+            with self._changed:
+                self._changed.notify_all()
+        return True
+
+    def _send_loop(self) -> None:
+        def has_work() -> bool:
+            return bool(self._outbox or self._chores) or self._stopped.is_set()
+
+        stopping = False
+        while not stopping:
+            busy = self._wait(has_work, _CHECK_SECONDS)
+            stopping = self._stopped.is_set()
+            try:
+                if not busy:
+                    self._found(self._log.head())
+                self._do_chores()  # First, since they may be what makes room.
+            except Exception as error:
+                self._failed(error)
+            try:
+                while self._outbox and not self._stopped.is_set():
+                    self._append()
+            except Exception as error:
+                self._failed(error)
+        self._log.close()
+
+    def _append(self) -> None:
+        message, rows = self._outbox[0]
+        self._found(self._log.append(self.appended + 1, message))
+        self._totals.messages += 1
+        self._totals.rows += rows
+        self._totals.bytes += len(message)
+        with self._changed:
+            self._outbox.popleft()
+            self.appended += 1
+            self._changed.notify_all()
+
+    def _found(self, head: int) -> None:
+        if head < self.appended and self.lost < self.appended:
+            self.lost = self.appended
+            self._errors.note(f"the log has lost messages {head + 1} to {self.appended}")
+
+    def _do_chores(self) -> None:
+        with self._changed:
+            chores = dict(self._chores)
+        for key, chore in chores.items():
+            chore()
+            with self._changed:
+                if self._chores[key] is chore:
+                    del self._chores[key]
+
+    def _destroy(self, epoch: int) -> None:
+        log = self._open_log(epoch)
+        try:
+            log.destroy()
+        finally:
+            log.close()
+
+    def _failed(self, error: Exception) -> None:
+        self._errors.note(error)
+        self._stopped.wait(_RETRY_SECONDS)
+
+    def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(condition, timeout)

@@ -1,0 +1,109 @@
+"""The part of streaming that runs in the step: it hands over the slots that a write touched."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import io_callback
+from jax.extend.core import find_top_trace
+from jax.sharding import PartitionSpec, SingleDeviceSharding
+
+from jmemlayer import routing
+from jmemlayer.spec import WRITES, Placement, TableSpec
+from jmemlayer.table import Table
+
+SLOT, WRITE, TAG, KEY, FEATURES = 0, 1, 2, slice(3, 5), slice(5, None)  # In `Record.words`.
+
+_collecting: contextvars.ContextVar[tuple[Any, list[Record]] | None] = contextvars.ContextVar(
+    "collecting", default=None
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """The slots that one commit or deletion changed, among padding. A `scan` adds leading axes."""
+
+    words: Any  # uint32[n, 5 + 2 * num_features]: few arrays make a cheap hand-over.
+    rows: Any  # [n, dim], not yet quantised.
+    path: str = dataclasses.field(metadata={"static": True})
+
+
+@contextlib.contextmanager
+def collect() -> Iterator[list[Record]]:
+    """Inside a jitted step, gathers its changes to be returned, in place of a host callback.
+
+    Return the list from the step, and pass it to `Streamer.update` or `Capture.add`. It stays
+    empty if nothing streams the model.
+    """
+    records: list[Record] = []
+    token = _collecting.set((find_top_trace(()), records))
+    try:
+        yield records
+    finally:
+        _collecting.reset(token)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tap:
+    """A layer's `on_change`. `enqueue` must neither wait nor raise."""
+
+    path: str
+    spec: TableSpec
+    enqueue: Callable[[Record], None]
+
+    def __call__(self, table: Table, slots: Array) -> None:
+        self.check(table)
+        if not slots.size:
+            return
+        counters = table.arrays[table.spec.counters_name]
+        words, rows = _pack(table.spec.placement, slots, table.take(slots), counters)
+        record, collecting = Record(words, rows, self.path), _collecting.get()
+        # What an inner scan or jit computes cannot be returned from the outer function.
+        if collecting and collecting[0] is find_top_trace(()):
+            collecting[1].append(record)
+        elif isinstance(words, jax.core.Tracer):
+            io_callback(self.enqueue, None, record, sharding=_receiver(table.spec.placement))
+        else:
+            self.enqueue(record)
+
+    def check(self, table: Table) -> None:
+        if (table.spec.geometry, table.spec.dtype) != (self.spec.geometry, self.spec.dtype):
+            raise ValueError(
+                f"the table {self.path!r} changed its capacity or dtype while it was streamed:"
+                " close the Streamer, and create a new one"
+            )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _pack(
+    placement: Placement | None, slots: Array, entries: dict[str, Array], counters: Array
+) -> tuple[Array, Array]:
+    def pack(slots: Array, entries: dict[str, Array], counters: Array) -> tuple[Any, Any]:
+        writes = jnp.broadcast_to(counters[WRITES], slots.shape)
+        columns = [
+            slots,
+            writes,
+            *(entries[k] for k in ("tags", "keys", "features") if k in entries),
+        ]
+        words = jnp.concatenate([c.astype(jnp.uint32).reshape(len(slots), -1) for c in columns], 1)
+        packed = words, entries["rows"]
+        # Merges the shards, so that the process that appends has them all.
+        return {}, lax.with_sharding_constraint(packed, PartitionSpec()) if placement else packed
+
+    return routing.under_mesh(placement, pack, jnp.zeros(()), slots, entries, counters)[1]
+
+
+def _receiver(placement: Placement | None) -> SingleDeviceSharding | None:
+    """A device of the first process, which is the one that appends."""
+    if placement is None:
+        return None
+    return SingleDeviceSharding(min(placement.mesh.devices.flat, key=lambda d: d.process_index))
