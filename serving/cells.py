@@ -21,6 +21,8 @@ _GROUPED = {
 _NO_VALUE = pa.array(["", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "[]"])
 _TRUTHS = pa.array(["false", "true"])
 _DIGITS = pa.array(["0", "1"])
+# Made once: inferring a Python value's type costs Arrow as much as a kernel on a whole request.
+_EMPTY, _NULL = pa.scalar(""), pa.scalar(None, pa.string())
 
 
 class CellError(ValueError):
@@ -43,6 +45,10 @@ def refuse(bad: np.ndarray, cells: pa.Array, cause: str) -> None:
 def flags(condition: pa.Array) -> np.ndarray:
     """An Arrow condition as NumPy booleans, with null as false."""
     return condition.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def filled(text: pa.Array) -> np.ndarray:
+    return flags(pc.not_equal(text, _EMPTY))
 
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
@@ -89,7 +95,7 @@ def as_text(values: Values) -> pa.Array:
         offsets = pc.subtract(lists.offsets, lists.offsets[0])
         members = as_text(lists.values[lists.offsets[0].as_py() : lists.offsets[-1].as_py()])
         joined = pc.binary_join(pa.ListArray.from_arrays(offsets, members.fill_null("")), ",")
-        return pc.if_else(cells.is_valid(), joined, None)
+        return pc.if_else(cells.is_valid(), joined, _NULL)
     try:
         text = cells.cast(pa.string())
     except pa.ArrowException:  # Structs, maps and bytes that are not UTF-8.
@@ -104,7 +110,7 @@ def as_feature_text(values: Values) -> pa.Array:
         text = pc.utf8_normalize(text, "NFC")
     lower = pc.ascii_lower(text)
     text = pc.coalesce(_DIGITS.take(pc.index_in(lower, _TRUTHS)), text)
-    return pc.if_else(pc.is_in(lower, _NO_VALUE), None, text)
+    return pc.if_else(pc.is_in(lower, _NO_VALUE), _NULL, text)
 
 
 def as_numbers(values: Values) -> np.ndarray:
@@ -124,7 +130,7 @@ def _number_text(text: pa.Array) -> pa.Array:
             if (grouped := matches(text, pattern)).any():
                 text = pc.if_else(grouped, pc.replace_substring_regex(text, separator, ""), text)
                 plain = plain | grouped
-    return pc.if_else(plain, pc.replace_substring(text, ",", "."), None)
+    return pc.if_else(plain, pc.replace_substring(text, ",", "."), _NULL)
 
 
 def split_lists(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
@@ -132,5 +138,5 @@ def split_lists(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
     commas = pc.replace_substring(pc.replace_substring(text, "|", ","), ";", ",")
     lists = pc.split_pattern(commas, ",")
     members = pc.utf8_trim(lists.flatten(), _LIST_PUNCTUATION)
-    filled = flags(pc.not_equal(members, ""))
-    return members.filter(filled), pc.list_parent_indices(lists).to_numpy()[filled]
+    kept = filled(members)
+    return members.filter(kept), pc.list_parent_indices(lists).to_numpy()[kept]

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from jmemlayer.serving.cells import Values, as_arrow, as_text, flags, matches, refuse
+from jmemlayer.serving.cells import Values, as_arrow, as_text, filled, flags, matches, refuse
 
 _ZERO_FRACTION = r"(\.0*|,00?)"
 _INTEGER = rf"^-?(0|[1-9][0-9]{{0,19}}){_ZERO_FRACTION}?$"
@@ -74,9 +74,8 @@ def _all_plain_integers(text: pa.Array) -> bool:
     """The common case, recognised several times faster than by a regular expression."""
     if not pc.all(pc.ascii_is_decimal(text)).as_py():
         return False
-    length = pc.binary_length(text)
-    padded = pc.and_(pc.starts_with(text, "0"), pc.greater(length, 1))
-    return pc.max(length).as_py() <= 18 and not pc.any(padded).as_py()
+    length = pc.binary_length(text).fill_null(0).to_numpy()
+    return length.max() <= 18 and not (flags(pc.starts_with(text, "0")) & (length > 1)).any()
 
 
 def _expand_exponents(text: pa.Array) -> pa.Array:
@@ -98,7 +97,7 @@ def _expand_exponents(text: pa.Array) -> pa.Array:
 
 def _text_keys(text: pa.Array) -> Keys:
     keys = np.zeros(len(text), np.int64)
-    present = flags(pc.not_equal(text, ""))
+    present = filled(text)
     integer = matches(text, _INTEGER)
     has_negative = has_unsigned = False
     if integer.any():

@@ -33,8 +33,8 @@ class Label:
     def read(self, column: pa.Array) -> np.ndarray:
         """Whether the label holds for each cell. Raises `CellError` where it cannot be told."""
         if isinstance(self.value, str):
-            text = cells.as_text(column).fill_null("")
-            cells.refuse(cells.flags(pc.equal(text, "")), column, "has no value to compare")
+            text = cells.as_text(column)
+            cells.refuse(~cells.filled(text), column, "has no value to compare")
             return cells.flags(pc.equal(text, self.value)) == (self.comparison == "==")
         numbers = cells.as_numbers(column)
         if self.comparison is None:
