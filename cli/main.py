@@ -1,6 +1,7 @@
 """The `jmemlayer` command. Each command imports what it needs, so that `--help` is quick."""
 
 import contextlib
+import io
 import signal
 import sys
 from collections.abc import Iterator
@@ -120,4 +121,6 @@ def score(
 def main() -> None:
     # As for Ctrl-C, unwinding removes a half-written run.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # As the files that are read, in any locale.
     app()

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -129,8 +130,11 @@ class EventLog:
     def _query(self, sql: str, rows: int) -> Iterator[pa.RecordBatch]:
         with connect(spill=self._scratch / "spill") as database:
             log = "WITH log AS (FROM read_parquet(?, hive_partitioning = false))"
-            result = database.sql(f"{log} {sql}", params=[literal_path(self._parsed)])
-            yield from result.to_arrow_reader(rows)
+            try:
+                result = database.sql(f"{log} {sql}", params=[literal_path(self._parsed)])
+                yield from result.to_arrow_reader(rows)
+            except duckdb.IOException as error:  # Such as a full disk.
+                raise OSError(str(error)) from None
 
     @functools.cached_property
     def _schema(self) -> pa.Schema:

@@ -33,7 +33,7 @@ def connect(spill: Path | None = None) -> duckdb.DuckDBPyConnection:
     database = duckdb.connect(
         config={
             "autoinstall_known_extensions": False,
-            "memory_limit": "512MB",
+            "memory_limit": "256MB",
             "threads": 2,  # Each thread needs its share of that memory.
             "temp_directory": str(spill or ""),
         }
