@@ -1,0 +1,79 @@
+"""`train` beside its jitted steps alone, its memory, and the encoding of one request.
+
+pytest benchmarks/test_train.py --benchmark-json=train.json   # ratios and memory: extra_info
+JMEMLAYER_EVENTS=1000000,10000000 pytest benchmarks/test_train.py -k train_on
+"""
+
+import os
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.trainers.batches import Dispatches
+from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.corpus import open_corpus
+from jmemlayer.trainers.synthetic import Feed
+from jmemlayer.trainers.train import build_trainer
+
+EVENTS = [int(size) for size in os.environ.get("JMEMLAYER_EVENTS", "1000000").split(",")]
+# The peak is read from /proc, since getrusage would count the parent's memory before exec.
+COMMAND = """
+import atexit, pathlib
+from jmemlayer.cli.main import main
+atexit.register(lambda: print(pathlib.Path("/proc/self/status").read_text()))
+main()
+"""
+
+
+def run_command(data, out):
+    """Returns the peak resident memory in MiB."""
+    flags = "--user user_id --item item_id --time time_ms --label click --label like"
+    flags += " --context device --always-on author_id"
+    files = [data.events, "--items", data.items, "--out", out]
+    command = [sys.executable, "-c", COMMAND, "train", *flags.split(), *files]
+    printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    return int(printed.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+def seconds_in_steps(data, scratch):
+    """The time of the compiled steps alone, on the same batches, with nothing else running."""
+    settings, total = Settings(), 0.0
+    with open_corpus(data, settings, scratch) as corpus:
+        trainer, source = build_trainer(corpus, settings), Dispatches(corpus, settings.batch_size)
+        jax.block_until_ready(trainer.train(source[0]))
+        for index in range(len(source)):
+            batch = jax.device_put(source[index])
+            start = time.perf_counter()
+            jax.block_until_ready(trainer.train(batch))
+            total += time.perf_counter() - start
+    return total
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("events", EVENTS)
+def test_train_on_a_feed(benchmark, tmp_path, tmp_path_factory, events):
+    data = Feed(events, users=100_000, items=100_000, authors=5_000).write(tmp_path)
+    peak = benchmark.pedantic(run_command, (data, tmp_path / "run"), rounds=1)
+    steps = seconds_in_steps(data, tmp_path_factory.mktemp("scratch"))
+    benchmark.extra_info.update(
+        peak_mib=peak, steps_seconds=steps, ratio_to_steps=benchmark.stats["mean"] / steps
+    )
+
+
+@pytest.mark.parametrize("form", ["integers", "digits", "text"])
+def test_encode_a_request(benchmark, form):
+    always_on = (Feature("author"), Feature("tags", "list", length=3))
+    encoding = Encoding("user", "item", (Feature("tab"),), always_on)
+    item, author, tags = np.random.default_rng(0).integers([2**62, 500, 50], size=(1000, 3)).T
+    request = {"user": np.array([7]), "tab": np.array([1]), "item": item, "author": author}
+    request["tags"] = tags
+    if form != "integers":
+        prefix = "id-" if form == "text" else ""
+        request = {name: [f"{prefix}{v}" for v in values] for name, values in request.items()}
+        request["tags"] = [f"{tag},{tag}1" for tag in request["tags"]]
+    assert benchmark(encoding.encode, request)["item"].shape == (1000,)
