@@ -23,11 +23,11 @@ class Batch(NamedTuple):
     """One write. Each array has the shape of the IDs in front; None stands for a default."""
 
     keys: Array
-    values: dict[str, Array]  # By column.
-    mask: Array | None = None
-    tiers: Array | None = None
-    background: Array | None = None
-    stamps: Array | None = None  # Only for entries that move from another table.
+    values: dict[str, Any]  # By column.
+    mask: Any = None
+    tiers: Any = None
+    background: Any = None
+    stamps: Any = None  # Only for entries that move from another table.
 
 
 def make_batch(
@@ -79,7 +79,7 @@ def make_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
     return mask.astype(bool)
 
 
-def make_time(now: Any) -> Array | None:
+def make_time(now: Any) -> Any:
     """`now` as a uint32 scalar. A traced value is clamped, since it cannot be checked."""
     if now is None:
         return None
@@ -88,7 +88,7 @@ def make_time(now: Any) -> Array | None:
         raise TypeError(f"now must be an integer scalar, not {now.dtype}{list(now.shape)}")
     if not isinstance(now, jax.Array):
         name = "now (a step, or a time in seconds rather than milliseconds)"
-        return np.uint32(check_count(name, int(now), eviction.MAX_TIME, 0))  # type: ignore[return-value]
+        return np.uint32(check_count(name, int(now), eviction.MAX_TIME, 0))
     latest = now.dtype.type(min(eviction.MAX_TIME, jnp.iinfo(now.dtype).max))
     return jnp.clip(now, 0, latest).astype(jnp.uint32)
 

@@ -144,7 +144,7 @@ def _accumulate(
             )
         return array.reshape(count, len(array) // count, *array.shape[1:])
 
-    graph, tables, others = nnx.split(model, TableState, ...)
+    graph, tables, others, *_ = nnx.split(model, TableState, ...)
 
     def run(others: Any, part: Any) -> tuple[Any, _Pass]:
         copy = nnx.merge(graph, tables, others, copy=True)

@@ -101,7 +101,7 @@ class RowOptimizer:
         return columns | {"rows": _choose(finite, stepped, rows.astype(self.dtype))}, ~finite
 
     def _round(self, rows: Array, partition: Partition) -> Array:
-        """To bfloat16 at random: rounding to nearest would drop every step below 0.2% of a value."""
+        """To bfloat16 at random: rounding to nearest would drop steps below 0.2% of a value."""
         if self.dtype == "float32":
             return rows
         streams = hashing.mix(partition.step) + jnp.arange(self.dim, dtype=jnp.uint32)

@@ -71,7 +71,6 @@ def _update(
     def run(columns: Columns, counters: Array, batch: Batch, now: Any) -> tuple[Any, ...]:
         now = _time(counters, now)
         request, values = _request(spec, batch, rule, now, counters[WRITES])
-        assert batch.mask is not None
         # Entries that move from another table displace nothing.
         policy = spec if batch.stamps is None else dataclasses.replace(spec, eviction=None)
         columns, (grant, changed, set_aside) = updates.update(
@@ -94,12 +93,11 @@ def _update(
         return columns, counters, entries, _metrics(spec, request, grant, non_finite, counters, now)
 
     arrays, (entries, metrics) = _change(spec, run, arrays, batch, reads, now)
-    return arrays, WriteReport(*entries, metrics)
+    return arrays, WriteReport._make([*entries, metrics])
 
 
 def _delete(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> tuple[Columns, Array]:
     def run(columns: Columns, counters: Array, batch: Batch) -> tuple[Any, ...]:
-        assert batch.mask is not None
         slots = lookups.locate(spec, columns, batch.keys)
         present = batch.mask & (slots >= 0)
         freed = grouping.find_leaders(slots, present) == grouping.positions(slots)

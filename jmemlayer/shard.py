@@ -106,7 +106,7 @@ class Shard:
 
         found = after(found, self._reads.pop("stamps", ()))
         nothing = jnp.full_like(found, -1), jnp.zeros_like(limits)
-        state = self.columns["stamps"], found, wanting, *nothing
+        state: tuple[Array, ...] = self.columns["stamps"], found, wanting, *nothing
         self.columns["stamps"], _, _, claimed, replaced = lax.while_loop(
             lambda state: state[2].any(), claim_round, state
         )

@@ -153,7 +153,7 @@ class TableSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> TableSpec:
-        parsed = {
+        parsed: dict[str, Any] = {
             "geometry": Geometry(**stored["geometry"]),
             "eviction": eviction.from_json(stored["eviction"]),
             "state": tuple(Column(name, tuple(shape), t) for name, shape, t in stored["state"]),

@@ -141,7 +141,7 @@ class Table:
         keys, now = batches.make_keys(ids), batches.make_time(now)
         return self._noted(programs.has_room(self.spec, self.arrays, keys, now))
 
-    def take(self, slots: Array) -> dict[str, Array]:
+    def take(self, slots: Any) -> dict[str, Array]:
         """Each column's entries at `slots`, as they are stored; zeros for -1."""
         return self._noted(programs.take(self.spec, self.arrays, jnp.asarray(slots, jnp.int32)))
 

@@ -210,7 +210,7 @@ def recording(
     for layer in layers:
         layer._check_idle("jml.value_and_grad")
     for index, layer in enumerate(layers):
-        layer.ledger = _LedgerState(Ledger((), supplied and supplied[index], scope))
+        layer.ledger = _LedgerState(Ledger((), supplied[index] if supplied else None, scope))
     records: list[tuple[batches.Batch, ...]] = []
     try:
         yield records

@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
+from jax.sharding import Mesh
 
 import jmemlayer as jml
 from jmemlayer.serving.encoding import Encoding, Feature, Tokens
@@ -114,7 +115,12 @@ class Ranker(nnx.Module):
     """
 
     def __init__(
-        self, encoding: Encoding, capacities: Capacities, settings: Settings, rates: np.ndarray
+        self,
+        encoding: Encoding,
+        capacities: Capacities,
+        settings: Settings,
+        rates: np.ndarray,
+        mesh: Mesh | None = None,
     ) -> None:
         """`rates` are rough rates of the labels, strictly between 0 and 1, to start from."""
         rngs, dim = nnx.Rngs(settings.seed), settings.dim
@@ -123,16 +129,18 @@ class Ranker(nnx.Module):
 
         def embedding(capacity: int, width: int) -> jml.HashEmbedding:
             optimizer = optax.adagrad(settings.embedding_learning_rate)
-            return jml.HashEmbedding(capacity, width, optimizer=optimizer, seed=settings.seed)
+            return jml.HashEmbedding(
+                capacity, width, optimizer=optimizer, seed=settings.seed, mesh=mesh
+            )
 
         self.embeddings = embedding(capacities.embeddings, len(encoding.labels) + dim)
         self.tower_embeddings = embedding(capacities.tower_embeddings, dim)
         self.item_tower = Tower(dim, rngs)
-        self.item_memory = jml.MemoryLayer(capacities.item_memory, dim)
+        self.item_memory = jml.MemoryLayer(capacities.item_memory, dim, mesh=mesh)
         self.has_user_tower = capacities.user_memory > 0
         if self.has_user_tower:
             self.user_tower = Tower(dim, rngs)
-            self.user_memory = jml.MemoryLayer(capacities.user_memory, dim)
+            self.user_memory = jml.MemoryLayer(capacities.user_memory, dim, mesh=mesh)
         self.head = Head(dim, encoding, rates, rngs)
 
     def serve(self, inputs: Mapping[str, Any]) -> tuple[Array, Array]:

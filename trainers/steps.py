@@ -13,13 +13,9 @@ from jax import Array, lax
 import jmemlayer as jml
 from jmemlayer.trainers.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.loss import ranking_loss
 from jmemlayer.trainers.metrics import Predictions
-from jmemlayer.trainers.ranker import Ranker, Side
-
-# Training never meets a cache miss, nor a request that leaves a column out. A second loss, on sides
-# with parts hidden at random, teaches the model to score those.
-_HIDDEN_SHARE = 0.3
-_HIDDEN_LOSS_WEIGHT = 0.1
+from jmemlayer.trainers.ranker import Ranker
 
 
 class TrainState(NamedTuple):
@@ -66,7 +62,9 @@ class Trainer:
         with jml.as_served():
             served_logits, found = ranker.serve(batch.inputs)
         key = jax.random.fold_in(jax.random.key(self._seed), state.step)
-        (_, train_logits), grads = jml.value_and_grad(_loss, has_aux=True)(ranker, batch, key)
+        (_, train_logits), grads = jml.value_and_grad(ranking_loss, has_aux=True)(
+            ranker, batch, key
+        )
 
         params = nnx.state(ranker, nnx.Param)
         updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
@@ -93,25 +91,6 @@ class Trainer:
         ranker = nnx.merge(self._graph, model)
         jml.committing(cache)(ranker)
         return nnx.state(ranker), _lost(ranker)
-
-
-def _loss(ranker: Ranker, batch: StepBatch, key: Array) -> tuple[Array, Array]:
-    """Summed over events, so that a row's gradient does not depend on the batch's size."""
-
-    def log_loss(logits: Array) -> Array:
-        losses = optax.sigmoid_binary_cross_entropy(logits, batch.labels.astype(jnp.float32))
-        return jnp.where(batch.mask[:, None], losses, 0).sum()
-
-    user, item = ranker.train_sides(batch.inputs, batch.mask, batch.items, batch.users)
-    logits = ranker.head(user, item)
-    hidden_logits = ranker.head(*_hide(user, item, key))
-    return log_loss(logits) + _HIDDEN_LOSS_WEIGHT * log_loss(hidden_logits), logits
-
-
-def _hide(user: Side, item: Side, key: Array) -> tuple[Side, Side]:
-    rows, parts = user.known.shape
-    kept = jax.random.bernoulli(key, 1 - _HIDDEN_SHARE, (rows, parts + item.known.shape[1]))
-    return user.keeping(kept[:, :parts]), item.keeping(kept[:, parts:])
 
 
 def _lost(ranker: Ranker) -> dict[str, Any]:

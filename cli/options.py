@@ -1,0 +1,50 @@
+"""The arguments that commands share, and their one way to report an error."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from jmemlayer.cli import display
+
+
+def option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    from jmemlayer import FormatError
+    from jmemlayer.trainers.errors import InputError
+
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # Typer exits quietly, as `| head` expects.
+    except (InputError, FormatError, OSError, MemoryError) as error:
+        display.say(f"error: {' '.join(str(error).splitlines())}", display.stderr)
+        raise typer.Exit(1) from None
+
+
+Events = Annotated[
+    Path,
+    typer.Argument(metavar="EVENTS", help="CSV, Parquet or JSON Lines: a file, folder or glob."),
+]
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or an artifact.")]
+User = Annotated[str, option("COL", "The column of user IDs.")]
+Item = Annotated[str, option("COL", "The column of item IDs.")]
+Time = Annotated[str, option("COL", "The column of times: Unix or ISO 8601.")]
+Labels = Annotated[list[str], option("SPEC", "A 0/1 column, or as in 'rating>=8'. Repeats.")]
+Context = Annotated[list[str] | None, option("COL", "A feature of the request. Repeats.")]
+Items = Annotated[Path | None, option("FILE", "The catalogue, with item features.")]
+ItemTime = Annotated[str | None, option("COL", "The column of --items with each item's arrival.")]
+AlwaysOn = Annotated[
+    list[str] | None, option("COL", "An item feature that scores a cache miss. Repeats.")
+]
+Users = Annotated[Path | None, option("FILE", "User features.")]
+Capacity = Annotated[int | None, option("N", "Item cache rows [twice the items].")]
+Dim = Annotated[int | None, option("N", "Width of a cached row [32].")]
+BatchSize = Annotated[int | None, option("N", "Events a step [256].")]
+Config = Annotated[Path | None, option("FILE.toml", "Settings. Flags override it.")]

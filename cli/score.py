@@ -1,0 +1,25 @@
+"""The `score` command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from jmemlayer.cli import options
+from jmemlayer.cli.options import one_line_errors
+
+app = typer.Typer()
+
+
+@app.command()
+def score(
+    run: options.Run,
+    pairs: Annotated[Path, typer.Argument(metavar="PAIRS", help="A file with the log's columns.")],
+) -> None:
+    """Score user-item pairs, as CSV on standard output, in input order."""
+    from jmemlayer.trainers.pairs import score_pairs
+
+    with one_line_errors():
+        score_pairs(run, pairs, sys.stdout)
+        sys.stdout.flush()

@@ -1,0 +1,5 @@
+"""The `serve` and `inspect` commands."""
+
+import typer
+
+app = typer.Typer()
