@@ -6,7 +6,7 @@ import atexit
 import contextlib
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -17,6 +17,7 @@ from jmemlayer.serving import artifact
 from jmemlayer.storage import MANIFEST, FormatError
 
 _POLL_SECONDS = 0.1
+_STUCK_SECONDS = 0.25  # Between readings of messages that cannot be applied yet.
 _REJECTION_SECONDS = 30  # A snapshot that failed is tried again, in case the fault was elsewhere.
 
 
@@ -78,7 +79,7 @@ class Follower:
         self._streams: dict[_Stamp, artifact.Stream | None] = {}
         self._rejected: dict[_Stamp, float] = {}
         self._reported: set[tuple[Position | None, str]] = set()
-        self._look_at = 0.0
+        self._look_at, self._stuck = 0.0, False
         self._ready, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="jmemlayer-follow", daemon=True)
 
@@ -147,14 +148,14 @@ class Follower:
         while not self._stopped.is_set():
             until = time.monotonic() + _POLL_SECONDS
             if not self.poll(_POLL_SECONDS):
-                self._stopped.wait(until - time.monotonic())
+                self._stopped.wait(_STUCK_SECONDS if self._stuck else until - time.monotonic())
 
     def _read_log(self, timeout: float) -> bool:
         start = position = self._stats.position
         if self._log is None or position is None:
             return False
-        deltas = {}
-        for data in self._log.read(position.sequence, timeout if self._ready.is_set() else 0):
+        deltas, read = {}, self._log.read(position.sequence, timeout if self._ready.is_set() else 0)
+        for data in read:
             with self._rejecting():
                 at, deltas[at] = message.decode(data)
         # Whatever is repeated, early or of another epoch is passed over.
@@ -162,6 +163,7 @@ class Follower:
             while (position := Position(position.epoch, position.sequence + 1)) in deltas:
                 self._apply(position, deltas[position])
         assert self._stats.position is not None
+        self._stuck = bool(read) and self._stats.position == start
         lag = max(0, self._log.head() - self._stats.position.sequence)
         self._note(lag=lag, caught_up=lag == 0)
         return self._stats.position != start
@@ -175,7 +177,7 @@ class Follower:
             self._on_delta(delta, seconds)
 
     @contextlib.contextmanager
-    def _rejecting(self) -> Any:
+    def _rejecting(self) -> Iterator[None]:
         """A bad message is read again until a snapshot passes it, but is counted once."""
         try:
             yield
@@ -215,7 +217,7 @@ class Follower:
         position, loaded = self._stats.position, self._loaded
         if loaded is None or stamp == loaded:
             return loaded is None
-        later = stamp.modified > loaded.modified
+        later = (stamp.modified, stamp.path) > (loaded.modified, loaded.path)
         if stream is None or position is None:
             return later
         return stream.position > position or (
@@ -233,7 +235,7 @@ class Follower:
         self._replica.load(source)
         if self._log:
             self._log.close()
-        self._log, self._loaded = log, stamp
+        self._log, self._loaded, self._stuck = log, stamp, False
         self._note(
             snapshot=stamp.path,
             position=source.stream.position if source.stream else None,

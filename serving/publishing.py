@@ -91,7 +91,7 @@ class Publisher:
     ) -> None:
         """With several processes it is a collective; with one, it suits any thread."""
         arrays = {artifact.parameter_key(i): x for i, x in enumerate(frozen.parameters.values())}
-        blocks = {}
+        blocks: dict[str, int] = {}
         for index, table in enumerate(frozen.tables.values()):
             arrays |= {artifact.table_key(index, k): v for k, v in table.arrays.items()}
             blocks |= {artifact.table_key(index, k): v for k, v in table.spec.block_rows.items()}

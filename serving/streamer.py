@@ -125,6 +125,7 @@ class Streamer:
             self._capture = Capture(model, specs, self._publisher.parameters(model))
             undo.callback(self._capture.close)
             undo.callback(self._stop_threads)
+            self._capture.warm_up()
             self._graph = nnx.graphdef(model)
             self._open_epoch()
             self.snapshot(model)
@@ -281,7 +282,6 @@ class Streamer:
     def _freeze(self, model: Any) -> Callable[[], Path]:
         """Takes a snapshot's contents and position. What it returns writes them."""
         started, model = time.monotonic(), self._observe(model)
-        jax.effects_barrier()
         position, ahead = self._sender.mark() if self._sender else (self._published, False)
         failed, number = _from_first_process(
             bool(self._sender and self._sender.failure),

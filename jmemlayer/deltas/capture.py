@@ -63,6 +63,8 @@ class Capture:
         self._lock = threading.RLock()  # Never taken by a callback: its holder may await a step.
         self._queue: collections.deque[tuple[float, int, Any]] = collections.deque()
         self._drained = self._queued_bytes = self._drained_bytes = 0
+        self._changed: dict[str, None] = {}  # The dense parameters to send, in order.
+        self._parameters_since = 0.0
         self.reset(model, parameters)
         for path, layer in self._layers.items():
             layer.on_change = self._taps[path]
@@ -108,14 +110,13 @@ class Capture:
             if self._changed:
                 dense = {name: self._parameters[name] for name in self._changed}
                 deltas.append(Delta(Channel.PARAMETERS, {}, dense, self._parameters_since))
-                self._changed = {}
+                self._changed.clear()
             return deltas
 
     def reset(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
         """Forgets all changes. Deltas start again from this state."""
         present = _Observation(self._counters(model), dict(parameters or {}))
         counters, values = jax.tree.map(np.array, _addressable(present))
-        jax.effects_barrier()
         with self._lock:
             self._queue.clear()
             self._drained_bytes = self._queued_bytes
@@ -124,10 +125,14 @@ class Capture:
                 for path, tap in self._taps.items()
             }
             self._parameters: dict[str, np.ndarray] = values
-            self._changed: dict[str, None] = {}
+            self._changed.clear()
             self._since: dict[Channel, float] = {}
-            self._parameters_since = 0.0
             self._expected: collections.deque[tuple[int, History, int, int]] = collections.deque()
+
+    def warm_up(self) -> None:
+        """Compiles the quantiser, which the first cuts would otherwise wait for."""
+        for pending in self._pending.values():
+            pending.warm_up()
 
     def close(self) -> None:
         """Unhooks the layers. What steps that are already compiled hand over is dropped."""
@@ -167,7 +172,7 @@ class Capture:
             self._queue.append((self._clock(), size, item))
 
     def _drain(self, wait: bool) -> None:
-        records = collections.defaultdict(list)
+        records: dict[str, list[Any]] = collections.defaultdict(list)
 
         def merge() -> None:
             while records:
@@ -176,7 +181,7 @@ class Capture:
 
         for _ in range(len(self._queue)):
             at, size, item = self._queue[0]
-            if not (wait or all(array.is_ready() for array in jax.tree.leaves(item))):
+            if not (wait or all(map(_is_ready, jax.tree.leaves(item)))):
                 break
             self._queue.popleft()
             self._drained, self._drained_bytes = self._drained + 1, self._drained_bytes + size
@@ -203,13 +208,17 @@ class Capture:
                 self._parameters[name], self._changed[name] = value, None
 
 
+def _is_ready(array: Any) -> bool:
+    return isinstance(array, np.ndarray) or array.is_ready()
+
+
 def _addressable(tree: Any) -> Any:
     """`tree` in arrays that this process can read from any thread, with no collective."""
     if jax.process_count() == 1:
         return tree
 
     def local(array: Any) -> Any:
-        if array.is_fully_addressable:
+        if isinstance(array, np.ndarray) or array.is_fully_addressable:
             return array
         if array.is_fully_replicated:
             return array.addressable_data(0)

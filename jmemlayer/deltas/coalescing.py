@@ -7,7 +7,7 @@ import numpy as np
 
 from jmemlayer.deltas import taps
 from jmemlayer.deltas.message import Rows
-from jmemlayer.deltas.patching import in_batches
+from jmemlayer.deltas.patching import batch_sizes, in_batches
 from jmemlayer.geometry import DELETED_TAG, FIRST_TAG
 from jmemlayer.quantization import quantize_rows
 from jmemlayer.spec import TableSpec, first_device
@@ -95,7 +95,7 @@ class PendingRows:
         order = np.argsort(self._words[: self.count, taps.SLOT])
         words = self._words[order]
         codes, scales = self._quantized(self._rows[order])
-        entries = {
+        entries: dict[str, np.ndarray] = {
             "tags": words[:, taps.TAG].astype(np.uint16),
             "keys": words[:, taps.KEY],
             "rows": codes,
@@ -109,6 +109,10 @@ class PendingRows:
         if len(self._rows) > 4 * room:  # Gives back what a backlog took.
             self._resize(room)
         return Rows(slots, entries)
+
+    def warm_up(self) -> None:
+        for size in batch_sizes(self._spec):
+            self._quantized(np.zeros((size, self._spec.dim), self._spec.dtype))
 
     def _reserve(self, slots: np.ndarray) -> np.ndarray:
         new = slots[self._places[slots] == 0]

@@ -35,6 +35,7 @@ def open_log(location: str | Path, epoch: int) -> Log:
     """The log of `epoch`, in a folder or at a `redis://` URL. It connects on first use."""
     if not is_url(location):
         return FolderLog(Path(location), epoch)
+    without_password(str(location))  # Refuses a URL whose password redis-py's errors would show.
     try:
         from jmemlayer.deltas.redis_log import RedisLog
     except ModuleNotFoundError as error:

@@ -12,11 +12,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import io_callback
 from jax.extend.core import find_top_trace
-from jax.sharding import PartitionSpec, SingleDeviceSharding
+from jax.sharding import PartitionSpec
 
 from jmemlayer import routing
+from jmemlayer.deltas.callback import hand_over
 from jmemlayer.spec import WRITES, Placement, TableSpec
 from jmemlayer.table import Table
 
@@ -64,16 +64,19 @@ class Tap:
         self.check(table)
         if not slots.size:
             return
-        counters = table.arrays[table.spec.counters_name]
-        words, rows = _pack(table.spec.placement, slots, table.take(slots), counters)
-        record, collecting = Record(words, rows, self.path), _collecting.get()
+        placement, counters = table.spec.placement, table.arrays[table.spec.counters_name]
+        words, rows = _pack(placement, slots, table.take(slots), counters)
+        collecting = _collecting.get()
         # What an inner scan or jit computes cannot be returned from the outer function.
         if collecting and collecting[0] is find_top_trace(()):
-            collecting[1].append(record)
+            collecting[1].append(Record(words, rows, self.path))
         elif isinstance(words, jax.core.Tracer):
-            io_callback(self.enqueue, None, record, sharding=_receiver(table.spec.placement))
+            hand_over(self._receive, words, rows, mesh=placement.mesh if placement else None)
         else:
-            self.enqueue(record)
+            self._receive(words, rows)
+
+    def _receive(self, words: Any, rows: Any) -> None:
+        self.enqueue(Record(words, rows, self.path))
 
     def check(self, table: Table) -> None:
         if (table.spec.geometry, table.spec.dtype) != (self.spec.geometry, self.spec.dtype):
@@ -100,10 +103,3 @@ def _pack(
         return {}, lax.with_sharding_constraint(packed, PartitionSpec()) if placement else packed
 
     return routing.under_mesh(placement, pack, jnp.zeros(()), slots, entries, counters)[1]
-
-
-def _receiver(placement: Placement | None) -> SingleDeviceSharding | None:
-    """A device of the first process, which is the one that appends."""
-    if placement is None:
-        return None
-    return SingleDeviceSharding(min(placement.mesh.devices.flat, key=lambda d: d.process_index))

@@ -1,0 +1,58 @@
+"""A host callback that is cheap enough for every step.
+
+Most of the cost of `io_callback` is around the call: its effect takes the whole jitted function
+off JAX's fast dispatch, and it makes device arrays of its arguments. This one declares no effect.
+It runs whenever the function that holds it does, and has returned once that function's outputs
+are ready.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.experimental import io_callback
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, partial_eval
+from jax.sharding import Mesh, SingleDeviceSharding
+
+
+def hand_over(receive: Callable[..., None], *arrays: Array, mesh: Mesh | None) -> None:
+    """Calls `receive` with the whole `arrays`, on the first process, in no particular order."""
+    if mesh is not None and mesh.devices.flat[0].process_index != 0:
+        device = min(mesh.devices.flat, key=lambda device: device.process_index)
+        io_callback(receive, None, *arrays, sharding=SingleDeviceSharding(device))
+    else:
+        _hand_over.bind(*arrays, receive=receive)
+
+
+def _lower(context: Any, *operands: Any, receive: Callable[..., None]) -> Any:
+    def on_first_device(*arrays: Array) -> tuple[()]:
+        io_callback(receive, None, *arrays)
+        return ()
+
+    def copying(*views: np.ndarray) -> tuple[()]:
+        receive(*map(np.array, views))  # The views die with the call.
+        return ()
+
+    if getattr(context.module_context.axis_context, "num_devices", None) != 1:
+        return mlir.lower_fun(on_first_device)(context, *operands)
+    mlir.emit_python_callback(
+        context,
+        copying,
+        None,
+        operands,
+        context.avals_in,
+        [],
+        has_side_effect=True,
+        returns_token=False,
+    )
+    return []
+
+
+_hand_over = Primitive("jmemlayer_hand_over")
+_hand_over.multiple_results = True
+_hand_over.def_impl(lambda *arrays, receive: receive(*arrays) or [])
+_hand_over.def_abstract_eval(lambda *arrays, receive: [])
+partial_eval.dce_rules[_hand_over] = lambda _, equation: ([True] * len(equation.invars), equation)
+mlir.register_lowering(_hand_over, _lower, cacheable=False)
