@@ -40,6 +40,7 @@ Labels = Annotated[list[str], option("SPEC", "A 0/1 column, or as in 'rating>=8'
 Context = Annotated[list[str] | None, option("COL", "A feature of the request. Repeats.")]
 Items = Annotated[Path | None, option("FILE", "The catalogue, with item features.")]
 ItemTime = Annotated[str | None, option("COL", "The column of --items with each item's arrival.")]
+RetireTime = Annotated[str | None, option("COL", "The column of --items with each item's end.")]
 AlwaysOn = Annotated[
     list[str] | None, option("COL", "An item feature that scores a cache miss. Repeats.")
 ]

@@ -38,6 +38,7 @@ def train(
     out: Annotated[Path, option("DIR", "A new or empty folder for the run.")],
     context: options.Context = None,
     items: options.Items = None,
+    item_time: options.ItemTime = None,
     always_on: options.AlwaysOn = None,
     users: options.Users = None,
     capacity: options.Capacity = None,
@@ -61,6 +62,7 @@ def train(
             always_on=tuple(always_on or ()),
             items=items,
             users=users,
+            item_time=item_time,
         )
         settings = Settings.load(config, capacity=capacity, dim=dim, batch_size=batch_size)
         result = run_training(data, settings, out, progress)

@@ -1,6 +1,6 @@
-"""The arrays that training steps take, as a grain dataset over a corpus."""
+"""The arrays that training steps take: events, beside their turn of the pools."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import grain
@@ -8,13 +8,18 @@ import jax
 import numpy as np
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding import Tokens
+from jmemlayer.serving.encoding import Encoding, Tokens
 from jmemlayer.trainers.catalogue import Catalogue
 from jmemlayer.trainers.corpus import Corpus
 from jmemlayer.trainers.events import Events
+from jmemlayer.trainers.pool import Pool
 
 # Python's share of the time falls with the number of steps that one dispatch runs.
 EVENTS_PER_DISPATCH = 8192
+# A new item counts as used, so that it can enter a full cache, and may evict an item that is. To
+# keep a flood of them from emptying it, each spends a credit that this many events earn.
+_EVENTS_PER_CREDIT = 4
+_SLOTS_PER_CREDIT = 4  # Bounds the credit that can be saved up.
 
 
 class TowerBatch(NamedTuple):
@@ -23,7 +28,7 @@ class TowerBatch(NamedTuple):
     ids: jml.Int64  # [n]
     tokens: Tokens  # [n, width]
     mask: Any  # bool[n]
-    pool: Any  # bool[n]. A pool row never evicts one that events use.
+    pool: Any  # bool[n]. A row of the pool's cycle never evicts one that events use.
 
 
 class StepBatch(NamedTuple):
@@ -36,53 +41,169 @@ class StepBatch(NamedTuple):
     users: TowerBatch | None  # None where users have no features.
 
 
+class Share(NamedTuple):
+    """The part of each batch that one process loads."""
+
+    process: int = 0
+    processes: int = 1
+    devices: int = 1  # Of all processes. A batch is padded to a multiple of them.
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        """This process's columns of `[steps, width]` row numbers, in which -1 is padding."""
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.devices)], constant_values=-1)
+        return np.split(padded, self.processes, axis=1)[self.process]
+
+
+class Steps(NamedTuple):
+    batches: StepBatch  # Stacked; only this process's share.
+    retired: np.ndarray  # The keys of items to delete afterwards.
+    pool_rows: np.ndarray  # int[steps]: the items that the pool gave to each.
+
+
+class Batcher:
+    """Lays events out over steps, each with its turn of the pools. The time is the events' own."""
+
+    def __init__(
+        self,
+        encoding: Encoding,
+        items: Catalogue,
+        users: Catalogue,
+        batch_size: int,
+        start: int,
+        capacity: int,
+        share: Share = Share(),  # noqa: B008 - it is immutable
+    ) -> None:
+        """`start` is the time of the first step, and `capacity` that of the item cache."""
+        self._encoding, self._items, self._users = encoding, items, users
+        self._batch_size, self._share = batch_size, share
+        self.pool = Pool(items.arrival, items.retirement, start)
+        self._user_pool = Pool(users.arrival)
+        self._credit = self._max_credit = _EVENTS_PER_CREDIT * (capacity // _SLOTS_PER_CREDIT)
+
+    def stack(self, events: Events, steps: int) -> Steps:
+        """A step that is left with no events is all padding, its pool too, unless it is the first.
+
+        A step's time is that of its first event, so no item is cached before it exists.
+        """
+        places = np.arange(steps * self._batch_size).reshape(steps, -1)
+        places[places >= len(events)] = -1
+        item_rows, background, user_rows, retired = self._turns(events, places)
+        pool_rows = (item_rows >= 0).sum(axis=1)
+        background = self._share.of(background) >= 0
+        places, item_rows, user_rows = map(self._share.of, (places, item_rows, user_rows))
+        mask = places >= 0
+        mine = events.take(places[mask])
+
+        def stacked(array: np.ndarray) -> np.ndarray:
+            padded = np.zeros((*mask.shape, *array.shape[1:]), array.dtype)
+            padded[mask] = array
+            return padded
+
+        encoding = self._encoding
+        columns = {encoding.user: mine.user, encoding.item: mine.item, **mine.features}
+        inputs = jax.tree.map(stacked, encoding.encode(columns))
+
+        def tower(
+            catalogue: Catalogue, keys: np.ndarray, pool: np.ndarray, background: np.ndarray
+        ) -> TowerBatch:
+            rows = stacked(catalogue.rows_of(keys))
+            for name in catalogue.served:
+                inputs[name] = catalogue.feature_tokens(name, rows)
+            halves = (
+                (stacked(keys), catalogue.keys[pool]),
+                (rows, pool),
+                (mask, pool >= 0),
+                (np.zeros_like(mask), background),
+            )
+            return _tower_batch(catalogue, *(np.concatenate(pair, axis=1) for pair in halves))
+
+        items = tower(self._items, mine.item, item_rows, background)
+        users = None
+        if self._users.features:
+            users = tower(self._users, mine.user, user_rows, user_rows >= 0)
+        batches = StepBatch(inputs, stacked(mine.labels), mask, items, users)
+        return Steps(batches, self._retired_keys(retired, events), pool_rows)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        pools = {"items": self.pool, "users": self._user_pool}
+        state = {f"{p}.{k}": v for p, pool in pools.items() for k, v in pool.get_state().items()}
+        return state | {"credit": np.array(self._credit)}
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        for name, pool in (("items", self.pool), ("users", self._user_pool)):
+            pool.set_state({key: state[f"{name}.{key}"] for key in pool.get_state()})
+        self._credit = int(state["credit"])
+
+    def _turns(self, events: Events, places: np.ndarray) -> tuple[np.ndarray, ...]:
+        """By step, the items' rows, those of them in the background, and the users' rows."""
+        items, background, users = (
+            np.full((len(places), catalogue.turn_size(self._batch_size)), -1)
+            for catalogue in (self._items, self._items, self._users)
+        )
+        retired = []
+        for step, count in enumerate((places >= 0).sum(axis=1).tolist()):
+            if step and not count:
+                break
+            now = int(events.time[places[step, 0]]) if count else self.pool.now
+            turn = self.pool.turn(now, items.shape[1])
+            self._credit = min(self._credit + count, self._max_credit)
+            used = min(turn.new, self._credit // _EVENTS_PER_CREDIT)
+            self._credit -= used * _EVENTS_PER_CREDIT
+            items[step, : len(turn.rows)] = turn.rows
+            background[step, used:] = items[step, used:]
+            retired.append(turn.retired)
+            if self._users.features:
+                users[step] = self._user_pool.turn(now, users.shape[1]).rows
+        return items, background, users, np.concatenate(retired)
+
+    def _retired_keys(self, rows: np.ndarray, events: Events) -> np.ndarray:
+        """A late event caches its item again, so that one is deleted again."""
+        rows = np.append(rows, self._items.rows_of(events.item))
+        rows = rows[rows >= 0]
+        return np.unique(self._items.keys[rows[self._items.retirement[rows] <= self.pool.now]])
+
+
+def steps_per_dispatch(events: int, batch_size: int) -> int:
+    return max(1, min(EVENTS_PER_DISPATCH, events) // batch_size)
+
+
 class Dispatches:
     """A grain source whose elements are several consecutive `StepBatch`es, stacked.
 
-    An element depends on its index alone, so an iterator's state is all that resuming needs.
+    An element depends on its index alone. Out of order, the pools' turns before it are replayed.
     """
 
     def __init__(self, corpus: Corpus, batch_size: int) -> None:
         self._corpus = corpus
         self._batch_size = batch_size
-        self._steps = max(1, min(EVENTS_PER_DISPATCH, len(corpus.log)) // batch_size)
+        self._steps = steps_per_dispatch(len(corpus.log), batch_size)
         self._events = self._steps * batch_size
+        self._rewind()
 
     def __len__(self) -> int:
         return -(-len(self._corpus.log) // self._events)
 
     def __getitem__(self, index: int) -> StepBatch:
-        events = self._corpus.log.read(index * self._events, (index + 1) * self._events)
-        steps = np.arange(index * self._steps, (index + 1) * self._steps)
-        return stack_steps(self._corpus, events, steps, self._batch_size)
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        if index < self._next:
+            self._rewind()
+        for at in range(self._next, index + 1):
+            events = self._corpus.log.read(at * self._events, (at + 1) * self._events)
+            steps = self._batcher.stack(events, self._steps)
+        self._next = index + 1
+        return steps.batches
 
     def dataset(self) -> grain.IterDataset[StepBatch]:
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
         return grain.MapDataset.source(self).to_iter_dataset(options)
 
-
-def stack_steps(corpus: Corpus, events: Events, steps: np.ndarray, batch_size: int) -> StepBatch:
-    """Lays `events` out over the numbered `steps`, padded, each with its turn of the pools."""
-
-    def stacked(array: np.ndarray) -> np.ndarray:
-        padded = np.zeros((len(steps) * batch_size, *array.shape[1:]), array.dtype)
-        padded[: len(array)] = array
-        return padded.reshape(len(steps), batch_size, *array.shape[1:])
-
-    encoding = corpus.encoding
-    columns = {encoding.user: events.user, encoding.item: events.item, **events.features}
-    inputs = jax.tree.map(stacked, encoding.encode(columns))
-    mask = stacked(np.ones(len(events), bool))
-    towers = []
-    for catalogue, keys in ((corpus.users, events.user), (corpus.items, events.item)):
-        rows = stacked(catalogue.rows_of(keys))
-        for name in catalogue.served:
-            inputs[name] = catalogue.feature_tokens(name, rows)
-        towers.append(_with_pool(catalogue, stacked(keys), rows, mask, steps))
-    users, items = towers
-    return StepBatch(
-        inputs, stacked(events.labels), mask, items, users if corpus.users.features else None
-    )
+    def _rewind(self) -> None:
+        corpus, self._next = self._corpus, 0
+        start, capacity = int(corpus.log.read(0, 1).time[0]), 2 * corpus.counts.items
+        self._batcher = Batcher(
+            corpus.encoding, corpus.items, corpus.users, self._batch_size, start, capacity
+        )
 
 
 def sweep(catalogue: Catalogue, batch_size: int) -> Iterator[TowerBatch]:
@@ -92,18 +213,6 @@ def sweep(catalogue: Catalogue, batch_size: int) -> Iterator[TowerBatch]:
         mask = rows < len(catalogue)
         rows = np.where(mask, rows, 0)
         yield _tower_batch(catalogue, catalogue.keys[rows], rows, mask, pool=np.ones_like(mask))
-
-
-def _with_pool(
-    catalogue: Catalogue, keys: np.ndarray, rows: np.ndarray, mask: np.ndarray, steps: np.ndarray
-) -> TowerBatch:
-    size = min(len(catalogue), keys.shape[1])
-    pool = (steps[:, None] * size + np.arange(size)) % max(len(catalogue), 1)
-    pool_mask = np.broadcast_to(mask.any(axis=1, keepdims=True), pool.shape)
-    pairs = ((keys, catalogue.keys[pool]), (rows, pool), (mask, pool_mask))
-    keys, rows, live = (np.concatenate(pair, axis=1) for pair in pairs)
-    from_pool = np.concatenate([np.zeros_like(mask), pool_mask], axis=1)
-    return _tower_batch(catalogue, keys, rows, live, from_pool)
 
 
 def _tower_batch(

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -13,29 +14,76 @@ from jmemlayer.serving.encoding import Feature, Tokens, canonical_name
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.features import count_tokens, fit_feature, sample_stride
-from jmemlayer.trainers.files import Source
+from jmemlayer.trainers.files import Batch, Source
 from jmemlayer.trainers.id_spaces import IdSpace
+from jmemlayer.trainers.times import ALWAYS, NEVER, TimeReader
+
+
+def _no_rows() -> np.ndarray:
+    return np.zeros(0, np.int64)
+
+
+@dataclasses.dataclass
+class Lifetimes:
+    """Reads when each row arrives and retires. An empty cell, or no column, sets no bound."""
+
+    arrival: str | None = None
+    retirement: str | None = None
+    _readers: dict[tuple[Path, str], TimeReader] = dataclasses.field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.arrival, self.retirement) if name]
+
+    def read(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+        def times(name: str | None, default: int) -> np.ndarray:
+            if name is None:
+                return np.full(len(batch.columns), default)
+            reader = self._readers.setdefault((batch.file, name), TimeReader())
+            with located(batch.file, name, batch.first_row):
+                return reader.read_or(default, batch.columns[name])
+
+        return times(self.arrival, ALWAYS), times(self.retirement, NEVER)
+
+
+def feature_names(
+    columns: Sequence[str], key: str, served: Sequence[str], times: Lifetimes, settings: Settings
+) -> list[str]:
+    """The `columns` that feed a tower. Those in `served` keep the user's spelling."""
+    spelling = {canonical_name(name): name for name in (*times.columns, *served, key)}
+    names = [spelling.get(canonical_name(name), name) for name in columns]
+    others = {key, *times.columns} - set(served)
+    return [name for name in names if name not in others and settings.kind_of(name) != "ignore"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Catalogue:
     """Held in memory, as the tables that it fills are. `Catalogue()` stands for no file."""
 
-    keys: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))  # Sorted.
+    keys: np.ndarray = dataclasses.field(default_factory=_no_rows)  # Sorted.
     features: tuple[Feature, ...] = ()
     # Each feature's token IDs and weights, by row. One more row, all unknown, ends each array.
     tokens: Mapping[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
     served: tuple[str, ...] = ()  # The features that are context or always-on as well.
     repeated_ids: int = 0
+    # By row, in microseconds since 1970 as `Events.time` is; or `ALWAYS` and `NEVER`.
+    arrival: np.ndarray = dataclasses.field(default_factory=_no_rows)
+    retirement: np.ndarray = dataclasses.field(default_factory=_no_rows)
 
     @classmethod
-    def read(cls, source: Source, ids: IdSpace, settings: Settings, served: Sequence[str]) -> Self:
-        """Reads every column. Those in `served` keep the user's spelling, and stay if empty."""
-        spelling = {canonical_name(name): name for name in (ids.column, *served)}
-        names = [spelling.get(canonical_name(name), name) for name in source.names]
-        names = [n for n in names if n != ids.column and settings.kind_of(n) != "ignore"]
-        key_parts, text_parts = [], []
-        for batch in source.batches([ids.column, *names]):
+    def read(
+        cls,
+        source: Source,
+        ids: IdSpace,
+        settings: Settings,
+        served: Sequence[str],
+        times: Lifetimes,
+    ) -> Self:
+        """Reads every column. One that is empty stays only if it is in `served`."""
+        names = feature_names(source.names, ids.column, served, times, settings)
+        key_parts, text_parts, time_parts = [], [], []
+        for batch in source.batches(list(dict.fromkeys([ids.column, *names, *times.columns]))):
+            time_parts.append(times.read(batch))
             key_parts.append(ids.read(batch))
             text_parts.append([cells.as_text(batch.columns[name]) for name in names])
         if not key_parts:
@@ -56,10 +104,16 @@ class Catalogue:
             if weights.any() or name in served:
                 features.append(feature)
                 tokens[name] = token_ids, weights
-        return cls(keys, tuple(features), tokens, tuple(served), len(all_keys) - len(keys))
+        arrival, retirement = np.concatenate(time_parts, axis=1)[:, rows]
+        repeated = len(all_keys) - len(keys)
+        return cls(keys, tuple(features), tokens, tuple(served), repeated, arrival, retirement)
 
     def __len__(self) -> int:
         return len(self.keys)
+
+    def turn_size(self, batch_size: int) -> int:
+        """The width of a step's pool batch."""
+        return min(len(self), batch_size)
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         """Each key's row, or -1, which is the row of unknowns."""

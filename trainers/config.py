@@ -33,8 +33,12 @@ class Data:
     always_on: tuple[str, ...] = ()
     items: Path | None = None
     users: Path | None = None
+    item_time: str | None = None  # The column of `items` that says when each one arrives.
+    retire_time: str | None = None  # The one that says when it leaves.
 
     def __post_init__(self) -> None:
+        if (self.item_time or self.retire_time) and self.items is None:
+            raise InputError("--item-time and --retire-time name columns of --items: give that too")
         inputs = [self.user, self.item, *self.context, *self.always_on]
         names = [canonical_name(name) for name in inputs]
         outcomes = {canonical_name(label.column) for label in self.labels}

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from jmemlayer.serving.encoding import Encoding, Feature
-from jmemlayer.trainers.catalogue import Catalogue
+from jmemlayer.trainers.catalogue import Catalogue, Lifetimes
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.events import EventLog, EventParser, required_columns
@@ -43,7 +43,8 @@ def open_corpus(
 ) -> Iterator[Corpus]:
     """Reads and checks all the files. Their sorted copy lives in the existing folder `scratch`."""
     events = Source.open(data.events, required_columns(data))
-    item_file = Source.open(data.items, [data.item]) if data.items else None
+    lifetimes = Lifetimes(data.item_time, data.retire_time)
+    item_file = Source.open(data.items, [data.item, *lifetimes.columns]) if data.items else None
     user_file = Source.open(data.users, [data.user]) if data.users else None
     sources = [source for source in (events, item_file, user_file) if source]
     served = (*data.context, *data.always_on)
@@ -55,11 +56,14 @@ def open_corpus(
     def held_by(source: Source | None) -> list[str]:
         return [name for name in served if homes[name] is source]
 
-    def read(source: Source | None, ids: IdSpace) -> Catalogue:
-        return Catalogue.read(source, ids, settings, held_by(source)) if source else Catalogue()
+    def read(source: Source | None, ids: IdSpace, times: Lifetimes) -> Catalogue:
+        if source is None:
+            return Catalogue()
+        return Catalogue.read(source, ids, settings, held_by(source), times)
 
     parser = EventParser(data, held_by(events), IdSpace(data.user), IdSpace(data.item))
-    items, users = read(item_file, parser.items), read(user_file, parser.users)
+    items = read(item_file, parser.items, lifetimes)
+    users = read(user_file, parser.users, Lifetimes())
     with contextlib.closing(EventLog(events, parser, scratch, on_rows)) as log:
         features: dict[str, Feature] = {}
         feature_tokens = 0

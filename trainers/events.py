@@ -24,7 +24,7 @@ _BLOCK_ROWS = 8192
 class Events:
     """Parsed events. Features stay text, since their encoding is fitted to the whole log."""
 
-    time: np.ndarray  # int64[n], microseconds
+    time: np.ndarray  # int64[n], microseconds since 1970 in UTC
     user: np.ndarray  # int64[n]
     item: np.ndarray  # int64[n]
     labels: np.ndarray  # bool[n, labels]
@@ -32,6 +32,12 @@ class Events:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    def take(self, rows: np.ndarray) -> "Events":
+        features = {name: column.take(rows) for name, column in self.features.items()}
+        return Events(
+            self.time[rows], self.user[rows], self.item[rows], self.labels[rows], features
+        )
 
 
 @dataclasses.dataclass

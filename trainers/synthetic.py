@@ -74,6 +74,7 @@ class Feed:
             context=("device",),
             always_on=("author_id",),
             items=folder / "items.parquet",
+            item_time="published_ms",
         )
         items = {
             "item_id": np.arange(self.items),

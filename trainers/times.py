@@ -1,10 +1,12 @@
-"""Event times, as microseconds since 1970 in UTC."""
+"""Times of events and items, as microseconds since 1970 in UTC."""
 
 import numpy as np
 import pyarrow as pa
 
 from jmemlayer.serving import cells
 from jmemlayer.trainers.files import connect
+
+ALWAYS, NEVER = -(2**63), 2**63 - 1  # Before and after every time.
 
 # The size of a Unix time tells its unit for any date from 1973 to 5138.
 _UNIT_NAMES = ("seconds", "milliseconds", "microseconds", "nanoseconds")
@@ -40,6 +42,16 @@ class TimeReader:
                 bad, text, f"{cause}: use Unix time, or ISO 8601 as in 2024-12-31T23:59:00"
             )
         return np.where(numeric, times, dates.fill_null(0).to_numpy())
+
+    def read_or(self, default: int, column: pa.Array) -> np.ndarray:
+        """`read`, with `default` for an empty cell."""
+        rows = np.flatnonzero(cells.flags(cells.as_feature_text(column).is_valid()))
+        times = np.full(len(column), default)
+        try:
+            times[rows] = self.read(column.take(rows))
+        except cells.CellError as error:
+            raise cells.CellError(error.cause, int(rows[error.row])) from None
+        return times
 
     def _from_unix(self, numbers: np.ndarray, column: pa.Array) -> np.ndarray:
         units = np.searchsorted(_UNIT_LIMITS, np.abs(numbers), side="right")

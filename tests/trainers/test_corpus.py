@@ -206,6 +206,18 @@ def test_the_catalogue_joins_by_id_and_cycles_through_the_pool(tmp_path):
     assert "1 rows repeat an ID" in corpus.notes[1]
 
 
+def test_item_times_share_the_events_unit_and_keep_items_out_of_the_pool(tmp_path):
+    rows = f"720,,{iso(1_700_000_005)}\n8,1700000005000,\n9,1700000006000,\n"
+    items = write(tmp_path / "items.csv", "item,From,until\n" + rows)
+    flags = {"items": items, "item_time": "from", "retire_time": "until"}
+    with opened(write(tmp_path / "log.csv", as_csv()), **flags) as corpus:
+        pool = jax.tree.map(lambda x: x[:, 16:], batches.Dispatches(corpus, 16)[0].items)
+    assert corpus.items.arrival[:2].tolist() == [1_700_000_005 * 10**6, 1_700_000_006 * 10**6]
+    assert not corpus.items.features
+    assert np.asarray(pool.ids)[pool.mask].tolist() == [720, 8]
+    assert pool.pool[pool.mask].tolist() == [True, False]
+
+
 def test_a_catalogue_that_matches_nothing_is_an_error(tmp_path):
     items = write(tmp_path / "items.csv", "item\n5\n")
     with pytest.raises(InputError, match=r"items\.csv: column 'item' matches none of the events"):
