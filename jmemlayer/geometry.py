@@ -14,7 +14,7 @@ from jmemlayer import hashing
 MAX_CAPACITY = 2**31 - 2**24  # Slots are int32, with room for rounding and for padded shards.
 MAX_PROBE = 4096
 DELETED_TAG = 1  # Probing passes over it, so the IDs stored beyond it stay reachable.
-FIRST_TAG = 2
+FIRST_TAG = hashing.FIRST_TAG
 
 _SLOT_ALIGNMENT = 8  # Tags are loaded 16 bytes at a time.
 _MAX_DEFAULT_BUCKETS = 1024
@@ -69,11 +69,10 @@ class Geometry:
 
     def address(self, keys: Array) -> tuple[Array, Array]:
         """The int32 home slot and the uint32 tag of each key."""
-        first, second = hashing.mix_keys(keys)
-        bucket = hashing.scale_to(first, self.num_buckets)
-        home = bucket * jnp.uint32(self.bucket_size) + hashing.scale_to(second, self.bucket_size)
-        # The bucket comes from the high bits of `first`, which leaves the low ones for the tag.
-        return home.astype(jnp.int32), jnp.maximum(first & 0xFFFF, jnp.uint32(FIRST_TAG))
+        homes, tags = hashing.address(
+            keys[..., 0], keys[..., 1], self.num_buckets, self.bucket_size
+        )
+        return homes.astype(jnp.int32), tags
 
 
 def check_count(name: str, value: Any, most: int, least: int = 1) -> int:

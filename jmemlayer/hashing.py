@@ -1,37 +1,53 @@
-"""Hashes of 64-bit keys, in 32-bit arithmetic. They decide stored slots: they are format."""
+"""Hashes of 64-bit keys, in 32-bit arithmetic. They decide stored slots: they are format.
+
+`address` uses only operators, so the same lines serve JAX arrays and the native CPU kernels.
+"""
+
+from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 HASH_VERSION = 1
+FIRST_TAG = 2  # Lower tags mark empty and deleted slots.
+
+Word = Any  # uint32, with arithmetic that wraps.
 
 
-def mix(word: Array) -> Array:
-    """A bijection of uint32 in which every input bit flips about half of the output bits."""
+def mix(word: Word) -> Word:
+    """A bijection in which every input bit flips about half of the output bits."""
     # The finaliser of MurmurHash3.
-    word = (word ^ (word >> 16)) * jnp.uint32(0x85EBCA6B)
-    word = (word ^ (word >> 13)) * jnp.uint32(0xC2B2AE35)
+    word = (word ^ (word >> 16)) * np.uint32(0x85EBCA6B)
+    word = (word ^ (word >> 13)) * np.uint32(0xC2B2AE35)
     return word ^ (word >> 16)
 
 
-def mix_keys(keys: Array) -> tuple[Array, Array]:
-    """Two words that each depend on all of `uint32[..., 2]` keys, and together differ for each."""
-    high = keys[..., 1] ^ mix(keys[..., 0] + jnp.uint32(0x9E3779B9))
-    first = keys[..., 0] ^ mix(high + jnp.uint32(0x7F4A7C15))
-    return mix(first), high ^ mix(first + jnp.uint32(0x94D049BB))
+def mix_key(low: Word, high: Word) -> tuple[Word, Word]:
+    """Two words that each depend on all of a key, and that together differ for each key."""
+    high = high ^ mix(low + np.uint32(0x9E3779B9))
+    low = low ^ mix(high + np.uint32(0x7F4A7C15))
+    return mix(low), high ^ mix(low + np.uint32(0x94D049BB))
 
 
-def scale_to(word: Array, bound: int) -> Array:
+def scale_to(word: Word, bound: Word) -> Word:
     """`word * bound >> 32`: a uniform value below `bound` with no division."""
-    low, high = word & 0xFFFF, word >> 16
-    bound_low, bound_high = jnp.uint32(bound & 0xFFFF), jnp.uint32(bound >> 16)
+    low, high, bound_low, bound_high = word & 0xFFFF, word >> 16, bound & 0xFFFF, bound >> 16
     middle = high * bound_low + (low * bound_low >> 16)
     carry = (low * bound_high + (middle & 0xFFFF)) >> 16
     return high * bound_high + (middle >> 16) + carry
 
 
+def address(low: Word, high: Word, num_buckets: Word, bucket_size: Word) -> tuple[Word, Word]:
+    """A key's home slot and its tag."""
+    first, second = mix_key(low, high)
+    home = scale_to(first, num_buckets) * bucket_size + scale_to(second, bucket_size)
+    # The bucket comes from the high bits of `first`, which leaves the low ones for the tag.
+    return home, ((first & 0xFFFF) * (2**16 - FIRST_TAG) >> 16) + FIRST_TAG
+
+
 def uniform(keys: Array, stream: Array) -> Array:
-    """float32 values in [0, 1), fixed by the keys and by a uint32 `stream` that broadcasts."""
-    first, second = mix_keys(keys)
+    """float32 values in [0, 1), fixed by `uint32[..., 2]` keys and a `stream` that broadcasts."""
+    first, second = mix_key(keys[..., 0], keys[..., 1])
     bits = mix(mix(first + mix(stream)) ^ second)
     return (bits >> 8).astype(jnp.float32) * 2.0**-24

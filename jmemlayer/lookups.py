@@ -13,18 +13,17 @@ from jmemlayer.spec import TableSpec
 
 
 def locate(spec: TableSpec, columns: Columns, keys: Array) -> Array:
-    return _by_id(spec, columns, keys, lambda shard, keys, live, _: shard.locate(keys, live))
+    return _by_id(spec, columns, keys, lambda shard, keys, live, _: shard.locate(keys, live)[0])
 
 
 def read(spec: TableSpec, columns: Columns, keys: Array) -> tuple[Array, Array, Array | None]:
     """Rows, whether each was found, and feature words if the table has any."""
 
-    def answer(shard: Shard, keys: Array, live: Array, _: None) -> tuple[Any, ...]:
-        slots = shard.locate(keys, live)
-        found = slots >= 0
+    def answer(shard: Shard, keys: Array, live: Array | None, _: None) -> tuple[Any, ...]:
+        slots, found = shard.locate(keys, live)
         features = shard.gather("features", slots) if spec.num_features else None
         if spec.shares_home:
-            slots = jnp.where(found | ~live, slots, spec.geometry.address(keys)[0])
+            slots = jnp.where(found, slots, spec.geometry.address(keys)[0])
         return shard.gather_rows(slots), found, features
 
     return _by_id(spec, columns, keys, answer)
@@ -33,8 +32,8 @@ def read(spec: TableSpec, columns: Columns, keys: Array) -> tuple[Array, Array, 
 def has_room(spec: TableSpec, columns: Columns, keys: Array, now: Array) -> Array:
     """Whether each ID, if it were new and alone in its batch, would get a slot."""
 
-    def answer(shard: Shard, keys: Array, live: Array, now: Array) -> Array:
-        _, seen = shard.oldest(jnp.where(live, spec.geometry.address(keys)[0], -1))
+    def answer(shard: Shard, keys: Array, _: Array | None, now: Array) -> Array:
+        seen = shard.oldest(spec.geometry.address(keys)[0])[1]
         return seen < eviction.limit(spec.eviction, now, jnp.full_like(seen, eviction.FIRST_TIME))
 
     return _by_id(spec, columns, keys, answer, now)
@@ -57,16 +56,17 @@ def take(spec: TableSpec, columns: Columns, slots: Array) -> Columns:
 def _by_id(
     spec: TableSpec, columns: Columns, keys: Array, answer: Callable[..., Any], shared: Any = None
 ) -> Any:
+    if spec.placement is None:
+        return answer(Shard(spec, columns), keys, None, shared)
+
     def body(columns: Columns, keys: Array, live: Array, shared: Any) -> tuple[None, Any]:
         def step(_: None, keys: Array, live: Array) -> tuple[None, Any]:
             return None, answer(Shard(spec, columns), keys, live, shared)
 
-        if spec.placement is None:
-            return step(None, keys, live)
         # A popular ID crosses the network once from each device, and does not skew the batch.
         leaders = grouping.find_leaders(keys, live)
         routed = routing.at_owners(spec, step, lambda keys: spec.geometry.address(keys)[0])
         _, replies = routed(None, keys, leaders == grouping.positions(keys))
         return None, jax.tree.map(lambda reply: grouping.from_leaders(reply, leaders), replies)
 
-    return routing.on_shards(spec, body, columns, keys, jnp.ones(keys.shape[0], bool), shared)[1]
+    return routing.on_shards(spec, body, columns, keys, jnp.ones(len(keys), bool), shared)[1]

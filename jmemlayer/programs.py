@@ -207,8 +207,9 @@ def _metrics(
 
 
 def finite_rows(rows: Array) -> Array:
-    """Whether all of each row is finite. On a CPU a sum is faster than `all`."""
-    return jnp.isfinite((rows.astype(jnp.float32) * 0).sum(axis=-1))
+    """Whether all of each row is finite. On a CPU a product is several times faster than `all`."""
+    weights = jnp.full(rows.shape[-1], 2.0**-32, jnp.float32)  # So small that no sum overflows.
+    return jnp.isfinite(jnp.dot(rows.astype(jnp.float32), weights, precision="highest"))
 
 
 def _time(counters: Array, now: Array | None) -> Array:

@@ -67,14 +67,15 @@ class Shard:
         codes, scales = self.columns["rows"], self.columns["scales"]
         return self._kernels.gather_dequantized(codes, scales, self._local(slots))
 
-    def locate(self, keys: Array, live: Array) -> Array:
-        """Discovery: the slot of each ID that is present. It changes nothing."""
+    def locate(self, keys: Array, live: Array | None = None) -> tuple[Array, Array]:
+        """Discovery: the slot of each ID, and whether it is present. It changes nothing."""
+        stored, window = (self.columns["tags"], self.columns["keys"]), self.spec.geometry.window
+        if live is None and hasattr(self._kernels, "locate"):
+            return self._kernels.locate(*stored, keys, **window)
         homes, tags = self.spec.geometry.address(keys)
-        homes = self._local(jnp.where(live, homes, -1))
-        stored = self.columns["tags"], self.columns["keys"]
-        return self._global(
-            self._kernels.probe(*stored, tags, keys, homes, **self.spec.geometry.window)
-        )
+        homes = self._local(homes if live is None else jnp.where(live, homes, -1))
+        slots = self._kernels.probe(*stored, tags, keys, homes, **window)
+        return self._global(slots), slots >= 0
 
     def oldest(self, homes: Array) -> tuple[Array, Array]:
         """The best slot of each window for a new ID, and that slot's stamp."""
@@ -116,10 +117,10 @@ class Shard:
         """Finds or makes a slot for each of some distinct IDs, and stamps it."""
         policy = self.spec.eviction
         homes, tags = self.spec.geometry.address(request.keys)
-        found = self.locate(request.keys, live)
+        found, present = self.locate(request.keys, live)
         previous = self.gather("stamps", found)
         limits = eviction.limit(policy, now, request.stamps)
-        wanting = live & request.storable & request.admitted & (found < 0)
+        wanting = live & request.storable & request.admitted & ~present
         claimed, replaced = self.claim(homes, limits, found, wanting)
 
         evicted = replaced != eviction.FREE

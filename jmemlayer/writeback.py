@@ -19,7 +19,8 @@ def writeback_loss(cached: Array, target: Array) -> Array:
 
 
 def _save_difference(cached: Array, target: Array) -> tuple[Array, Array]:
-    return writeback_loss(cached, target), cached - target
+    # As a product, so that XLA cancels it against SGD's -1 and Writeback needs no pass of its own.
+    return writeback_loss(cached, target), cached + target * -1
 
 
 def _return_difference(difference: Array, cotangent: Array) -> tuple[Array, None]:

@@ -27,21 +27,32 @@ def probe(
     bucket_size: int,
     max_probe: int,
 ) -> Array:
-    _expect(tags, jnp.uint16, len(tags))
-    _expect(keys, jnp.uint32, len(tags), 2)
-    _expect(query_tags, jnp.uint32, len(homes))
-    _expect(query_keys, jnp.uint32, len(homes), 2)
-    sizes = _window(tags, homes, bucket_size, max_probe)
-    if len(tags) < TAG_LANES:
-        tags = jnp.pad(tags, (0, TAG_LANES - len(tags)))
+    _expect(query_tags, jnp.uint32, len(query_keys))
+    _expect(homes, jnp.int32, len(query_keys))
     call = _call(numba_handlers.probe, ShapeDtypeStruct(homes.shape, jnp.int32))
-    return call(sizes, tags, keys, query_tags, query_keys, homes)
+    return call(*_probe_operands(tags, keys, query_keys, bucket_size, max_probe), query_tags, homes)
+
+
+def locate(
+    tags: Array, keys: Array, query_keys: Array, *, bucket_size: int, max_probe: int
+) -> tuple[Array, Array]:
+    """The hash and `probe` fused, for a whole table: the slots, and whether each is a hit.
+
+    It leaves XLA no arithmetic, and XLA runs such a program on the calling thread. The hand-over
+    to another thread would take longer than 2,000 lookups.
+    """
+    count = len(query_keys)
+    results = [((count,), jnp.int32), ((count,), bool), ((2, count), jnp.uint32)]
+    call = _call(numba_handlers.locate, [ShapeDtypeStruct(*result) for result in results])
+    slots, found, _ = call(*_probe_operands(tags, keys, query_keys, bucket_size, max_probe))
+    return slots, found
 
 
 def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> tuple[Array, Array]:
     _expect(stamps, jnp.uint32, len(stamps))
     results = ShapeDtypeStruct(homes.shape, jnp.int32), ShapeDtypeStruct(homes.shape, jnp.uint32)
-    sizes = _window(stamps, homes, bucket_size, max_probe)
+    _expect(homes, jnp.int32, len(homes))
+    sizes = _window(stamps, bucket_size, max_probe)
     slots, lowest = _call(numba_handlers.oldest, results)(sizes, stamps, homes)
     return slots, lowest
 
@@ -79,11 +90,20 @@ def _expect(array: Array, dtype: Any, *shape: int) -> None:
         raise TypeError(f"expected {jnp.dtype(dtype)}{list(shape)}, not {array.dtype}")
 
 
-def _window(column: Array, homes: Array, bucket_size: int, max_probe: int) -> np.ndarray:
-    _expect(homes, jnp.int32, len(homes))
+def _probe_operands(
+    tags: Array, keys: Array, query_keys: Array, bucket_size: int, max_probe: int
+) -> tuple[Any, ...]:
+    _expect(tags, jnp.uint16, len(tags))
+    _expect(keys, jnp.uint32, len(tags), 2)
+    _expect(query_keys, jnp.uint32, len(query_keys), 2)
+    padded = jnp.pad(tags, (0, TAG_LANES - len(tags))) if len(tags) < TAG_LANES else tags
+    return _window(tags, bucket_size, max_probe), padded, keys, query_keys
+
+
+def _window(column: Array, bucket_size: int, max_probe: int) -> np.ndarray:
     chex.assert_is_divisible(len(column), bucket_size)
     chex.assert_scalar_in(max_probe, 1, bucket_size)
-    return np.array([bucket_size, max_probe], np.int32)
+    return np.array([bucket_size, max_probe, len(column) // bucket_size], np.int32)
 
 
 def _row_bytes(column: Array) -> np.ndarray:

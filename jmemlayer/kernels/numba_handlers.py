@@ -12,6 +12,7 @@ from jmemlayer.kernels.numba_ffi import ARGUMENT, RESULT, data, dimension, is_ex
 from jmemlayer.kernels.numba_intrinsics import (
     CACHE_LINE,
     TAG_LANES,
+    address_of,
     copy_bytes,
     inlined,
     load,
@@ -55,12 +56,10 @@ def _next_tag(table: Any, home: int, distance: int, tag: int) -> tuple[int, int]
     return -1, distance
 
 
-def probe(frame: int) -> int:
-    if not is_execution(frame):
-        return 0
+@inlined
+def _probe(frame: int, query_tags: int, homes: int) -> None:
     sizes, tags, keys = data(frame, ARGUMENT, 0), data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
-    query_tags, query_keys = data(frame, ARGUMENT, 3), data(frame, ARGUMENT, 4)
-    homes, slots = data(frame, ARGUMENT, 5), data(frame, RESULT, 0)
+    query_keys, slots = data(frame, ARGUMENT, 3), data(frame, RESULT, 0)
     size, count = dimension(frame, ARGUMENT, 2, 0), dimension(frame, RESULT, 0, 0)
     table = tags, dimension(frame, ARGUMENT, 1, 0), _entry(sizes, 0), _entry(sizes, 1)
 
@@ -86,6 +85,30 @@ def probe(frame: int) -> int:
                 home, tag = _entry(homes, query), _entry(query_tags, query)
                 slot, searched = _next_tag(table, home, searched + 1, tag)
                 store(slots, query, np.int32(slot))
+
+
+def probe(frame: int) -> int:
+    if is_execution(frame):
+        _probe(frame, data(frame, ARGUMENT, 4), data(frame, ARGUMENT, 5))
+    return 0
+
+
+def locate(frame: int) -> int:
+    if not is_execution(frame):
+        return 0
+    sizes, query_keys = data(frame, ARGUMENT, 0), data(frame, ARGUMENT, 3)
+    slots, found, scratch = data(frame, RESULT, 0), data(frame, RESULT, 1), data(frame, RESULT, 2)
+    bucket_size, num_buckets = _entry(sizes, 0), _entry(sizes, 2)
+    count = dimension(frame, RESULT, 0, 0)
+    query_tags, homes = scratch, scratch + 4 * count
+    for query in range(count):
+        key = load(np.int64, query_keys, query)
+        home, tag = address_of(np.uint32(key), np.uint32(key >> 32), num_buckets, bucket_size)
+        store(homes, query, home)
+        store(query_tags, query, tag)
+    _probe(frame, query_tags, homes)
+    for query in range(count):
+        store(found, query, np.uint8(_entry(slots, query) >= 0))
     return 0
 
 

@@ -1,5 +1,6 @@
 """What Numba lacks for the CPU kernels: raw addresses, prefetches and vector comparisons."""
 
+import functools
 from typing import Any
 
 import numba
@@ -8,6 +9,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from jmemlayer import hashing
 
 CACHE_LINE = 64
 TAG_LANES = 32
@@ -98,6 +101,35 @@ def lowest_bit(_typing: Any, bits: Any) -> Any:
         return builder.cttz(args[0], ir.IntType(1)(0))
 
     return types.int64(types.int64), emit
+
+
+class _Word:
+    """A uint32 whose operators emit the instructions that compute them."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    def _apply(self, instruction: str, other: Any) -> "_Word":
+        operand = other.value if isinstance(other, _Word) else _I32(int(other))
+        return _Word(self.builder, getattr(self.builder, instruction)(self.value, operand))
+
+    __add__ = functools.partialmethod(_apply, "add")
+    __mul__ = functools.partialmethod(_apply, "mul")
+    __and__ = functools.partialmethod(_apply, "and_")
+    __xor__ = functools.partialmethod(_apply, "xor")
+    __rshift__ = functools.partialmethod(_apply, "lshr")
+
+
+@intrinsic
+def address_of(_typing: Any, low: Any, high: Any, num_buckets: Any, bucket_size: Any) -> Any:
+    """`hashing.address`, compiled."""
+    pair = types.UniTuple(types.uint32, 2)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        words = hashing.address(*(_Word(builder, arg) for arg in args))
+        return context.make_tuple(builder, pair, [word.value for word in words])
+
+    return pair(*[types.uint32] * 4), emit
 
 
 @inlined
