@@ -141,7 +141,19 @@ def message_size(spec: TableSpec, count: int) -> int:
 
 
 def _all_to_all(tree: Any, axes: tuple[str, ...]) -> Any:
-    return jax.tree.map(lambda array: lax.all_to_all(array, axes, 0, 0, tiled=True), tree)
+    """Each collective has a fixed cost, so keys, slots and flags travel in one array of words."""
+    exchange = functools.partial(
+        lax.all_to_all, axis_name=axes, split_axis=0, concat_axis=0, tiled=True
+    )
+    leaves, structure = jax.tree.flatten(tree)
+    packed = [i for i, leaf in enumerate(leaves) if leaf.dtype in (bool, jnp.int32, jnp.uint32)]
+    received = [leaf if i in packed else exchange(leaf) for i, leaf in enumerate(leaves)]
+    if packed:
+        words = [leaves[i].astype(jnp.uint32).reshape(len(leaves[i]), -1) for i in packed]
+        parts = lax.split(exchange(jnp.hstack(words)), [part.shape[1] for part in words], axis=1)
+        for i, part in zip(packed, parts, strict=True):
+            received[i] = part.reshape(leaves[i].shape).astype(leaves[i].dtype)
+    return jax.tree.unflatten(structure, received)
 
 
 def _anywhere(condition: Array, axes: tuple[str, ...]) -> Array:

@@ -1,0 +1,58 @@
+"""Imports point one way."""
+
+import ast
+import graphlib
+import importlib.util
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "pallas_kernels": set(),
+    "jmemlayer": {"pallas_kernels"},
+    "serving": {"jmemlayer"},
+    "trainers": {"jmemlayer", "serving"},
+    "cli": {"jmemlayer", "serving", "trainers"},
+}
+
+
+def module_name(file):
+    parts = file.relative_to(ROOT).with_suffix("").parts
+    return ".".join(parts if parts[0] == "jmemlayer" else ("jmemlayer", *parts))
+
+
+def imports(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = module_name(file).rpartition(".")[0]
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield module
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def folder_of(module):
+    top, _, rest = module.partition(".")
+    below = rest.partition(".")[0]
+    return None if top != "jmemlayer" else below if below in MAY_IMPORT else "jmemlayer"
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_folder_imports_only_those_below_it(folder):
+    for file in (ROOT / folder).rglob("*.py"):
+        used = {folder_of(module) for module in imports(file)} - {None, folder}
+        assert used <= MAY_IMPORT[folder], file
+
+
+def test_no_modules_import_each_other():
+    files = [file for folder in MAY_IMPORT for file in (ROOT / folder).rglob("[!_]*.py")]
+    graph = {module_name(file): set(imports(file)) for file in files}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(files)
+
+
+def test_every_package_is_installed():
+    listed = (ROOT / "pyproject.toml").read_text()
+    for marker in (file for folder in MAY_IMPORT for file in (ROOT / folder).rglob("__init__.py")):
+        assert f'"{module_name(marker).removesuffix(".__init__")}",' in listed
