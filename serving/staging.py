@@ -40,7 +40,8 @@ class Stages:
         served = nnx.clone(model)
         for _, module in nnx.iter_modules(served):
             module.eval()
-        self._graph, tables, others = nnx.split(served, TableState, ...)
+        parts: Any = nnx.split(served, TableState, ...)
+        self._graph, tables, others = parts
         # With shapes in place of arrays, a table cannot be baked into a function unnoticed.
         self._tables = jax.tree.map(_shape_of, tables)
         named, self._parameter_tree = jax.tree.flatten_with_path(others)

@@ -14,14 +14,14 @@ from jax import Array
 from jax.experimental import io_callback
 from jax.extend.core import Primitive
 from jax.interpreters import mlir, partial_eval
-from jax.sharding import Mesh, SingleDeviceSharding
+from jax.sharding import Mesh, make_single_device_sharding
 
 
 def hand_over(receive: Callable[..., None], *arrays: Array, mesh: Mesh | None) -> None:
     """Calls `receive` with the whole `arrays`, on the first process, in no particular order."""
     if mesh is not None and mesh.devices.flat[0].process_index != 0:
         device = min(mesh.devices.flat, key=lambda device: device.process_index)
-        io_callback(receive, None, *arrays, sharding=SingleDeviceSharding(device))
+        io_callback(receive, None, *arrays, sharding=make_single_device_sharding(device))
     else:
         _hand_over.bind(*arrays, receive=receive)
 
@@ -50,9 +50,14 @@ def _lower(context: Any, *operands: Any, receive: Callable[..., None]) -> Any:
     return []
 
 
+def _keep(*arguments: Any) -> tuple[list[bool], Any]:
+    """It has no outputs, but is not dead code. The equation comes last in every JAX version."""
+    return [True] * len(arguments[-1].invars), arguments[-1]
+
+
 _hand_over = Primitive("jmemlayer_hand_over")
 _hand_over.multiple_results = True
 _hand_over.def_impl(lambda *arrays, receive: receive(*arrays) or [])
 _hand_over.def_abstract_eval(lambda *arrays, receive: [])
-partial_eval.dce_rules[_hand_over] = lambda _, equation: ([True] * len(equation.invars), equation)
+partial_eval.dce_rules[_hand_over] = _keep
 mlir.register_lowering(_hand_over, _lower, cacheable=False)

@@ -65,7 +65,7 @@ class PendingRows:
         self._versions = np.zeros(spec.geometry.capacity, np.int64)
         self._places = np.zeros(spec.geometry.capacity, np.int32)  # In the buffers, from 1.
         self._words = np.empty((0, taps.FEATURES.start + 2 * spec.num_features), np.uint32)
-        self._rows = np.empty((0, spec.dim), spec.dtype)
+        self._codes, self._scales = np.empty((0, spec.dim), np.int8), np.empty(0, np.float32)
         self.count = 0
 
     def add(self, records: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
@@ -81,32 +81,36 @@ class PendingRows:
             for parts in zip(*records, strict=True)
         )
         live = np.flatnonzero(words[:, taps.SLOT] < len(self._versions))
-        slots = words[live, taps.SLOT]
+        slots = words[:, taps.SLOT][live].astype(np.intp)
         # A deletion does not advance the counter: it follows the write whose number it has.
-        versions = 2 * np.repeat(numbers, sizes)[live] + (words[live, taps.TAG] == DELETED_TAG)
+        versions = (2 * np.repeat(numbers, sizes) + (words[:, taps.TAG] == DELETED_TAG))[live]
         np.maximum.at(self._versions, slots, versions)
         newest = versions == self._versions[slots]
-        slots, first = np.unique(slots[newest], return_index=True)
-        chosen, places = live[newest][first], self._reserve(slots)
-        self._words[places], self._rows[places] = words[chosen], rows[chosen]
+        # Entries that are left with one slot are equal, so either may win.
+        chosen, places = live[newest], self._reserve(slots[newest])
+        self._words[places] = words.take(chosen, axis=0)
+        # All are dispatched before any is awaited, since each may queue behind training steps.
+        parts = [self._quantized(rows.take(b, axis=0)) for b in in_batches(chosen, self._spec)]
+        for codes, scales in jax.device_get(parts):
+            where, places = places[: len(codes)], places[len(codes) :]
+            self._codes[where], self._scales[where] = codes[: len(where)], scales[: len(where)]
 
     def cut(self) -> Rows:
-        """All that is pending, quantised."""
-        order = np.argsort(self._words[: self.count, taps.SLOT])
-        words = self._words[order]
-        codes, scales = self._quantized(self._rows[order])
+        """All that is pending."""
+        slots = np.sort(self._words[: self.count, taps.SLOT].astype(np.int32))
+        order = self._places[slots] - 1
+        words = self._words.take(order, axis=0)
         entries: dict[str, np.ndarray] = {
             "tags": words[:, taps.TAG].astype(np.uint16),
             "keys": words[:, taps.KEY],
-            "rows": codes,
-            "scales": scales,
+            "rows": self._codes.take(order, axis=0),
+            "scales": self._scales[order],
         }
         if self._spec.num_features:
             entries["features"] = words[:, taps.FEATURES].reshape(len(words), -1, 2)
-        slots = words[:, taps.SLOT].astype(np.int32)
         self._places[slots] = 0
         room, self.count = 2 * self.count, 0
-        if len(self._rows) > 4 * room:  # Gives back what a backlog took.
+        if len(self._words) > 4 * room:  # Gives back what a backlog took.
             self._resize(room)
         return Rows(slots, entries)
 
@@ -116,24 +120,27 @@ class PendingRows:
 
     def _reserve(self, slots: np.ndarray) -> np.ndarray:
         new = slots[self._places[slots] == 0]
+        marks = np.arange(len(new), dtype=np.int32)
+        self._places[new] = marks
+        new = new[self._places[new] == marks]  # Distinct, with no sort.
         total = self.count + len(new)
-        if total > len(self._rows):
+        if total > len(self._words):
             self._resize(min(2 * total, len(self._places)))
         self._places[new] = np.arange(self.count, total) + 1
         self.count = total
-        return self._places[slots] - 1
+        return self._places[slots].astype(np.intp) - 1
 
     def _resize(self, size: int) -> None:
-        words, rows = (np.empty((size, a.shape[1]), a.dtype) for a in (self._words, self._rows))
-        words[: self.count], rows[: self.count] = (
-            self._words[: self.count],
-            self._rows[: self.count],
-        )
-        self._words, self._rows = words, rows
+        def resized(old: np.ndarray) -> np.ndarray:
+            new = np.empty((size, *old.shape[1:]), old.dtype)
+            new[: self.count] = old[: self.count]
+            return new
 
-    def _quantized(self, rows: np.ndarray) -> list[np.ndarray]:
+        self._words = resized(self._words)
+        self._codes, self._scales = resized(self._codes), resized(self._scales)
+
+    def _quantized(self, rows: np.ndarray) -> tuple[jax.Array, jax.Array]:
         """On the kind of device that quantises snapshots, since another may round differently."""
         placement = self._spec.placement
         device = placement.mesh.local_devices[0] if placement else first_device(None)
-        parts = [_quantize(jax.device_put(batch, device)) for batch in in_batches(rows, self._spec)]
-        return [np.concatenate(column)[: len(rows)] for column in zip(*parts, strict=True)]
+        return _quantize(jax.device_put(rows, device))
