@@ -1,5 +1,93 @@
 """The `compare` command."""
 
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from jmemlayer.cli import display, options
+from jmemlayer.cli.options import one_line_errors, option
+
 app = typer.Typer()
+
+
+def _seconds(text: str) -> Any:
+    return option("SECONDS", text)
+
+
+@app.command()
+def compare(
+    events: options.Events,
+    user: options.User,
+    item: options.Item,
+    time: options.Time,
+    label: options.Labels,
+    out: Annotated[Path, option("DIR", "The folder for compare.json and report.html.")],
+    context: options.Context = None,
+    items: options.Items = None,
+    item_time: options.ItemTime = None,
+    always_on: options.AlwaysOn = None,
+    users: options.Users = None,
+    capacity: options.Capacity = None,
+    dim: options.Dim = None,
+    batch_size: options.BatchSize = None,
+    config: options.Config = None,
+    ablations: Annotated[
+        bool, typer.Option("--ablations", help="Also change one part at a time.")
+    ] = False,
+    serving_delay: Annotated[float | None, _seconds("From a write until it is served [1].")] = None,
+    pool_interval: Annotated[float | None, _seconds("Between idle pool steps [300].")] = None,
+    rebuild_interval: Annotated[
+        float | None, _seconds("Between rebuilds of the conventional cache [3600].")
+    ] = None,
+    checkpoint_age: Annotated[float | None, _seconds("Of a rebuild's checkpoint [3600].")] = None,
+    feature_delay: Annotated[float | None, _seconds("Of a rebuild's features [7200].")] = None,
+    new_item_interval: Annotated[
+        float | None, _seconds("Between additions to the conventional cache [300].")
+    ] = None,
+) -> None:
+    """Replay a log in event time, and report what the memory layer gains."""
+    from jmemlayer.trainers.config import Data, Settings
+    from jmemlayer.trainers.labels import parse_labels
+    from jmemlayer.trainers.replay import compare as replay
+    from jmemlayer.trainers.replay.delays import Delays
+
+    with one_line_errors(), display.progress_bar() as progress:
+        data = Data(
+            events,
+            user,
+            item,
+            time,
+            parse_labels(label),
+            context=tuple(context or ()),
+            always_on=tuple(always_on or ()),
+            items=items,
+            users=users,
+            item_time=item_time,
+        )
+        settings = Settings.load(config, capacity=capacity, dim=dim, batch_size=batch_size)
+        delays = Delays.given(
+            serving_delay=serving_delay,
+            pool_interval=pool_interval,
+            rebuild_interval=rebuild_interval,
+            checkpoint_age=checkpoint_age,
+            feature_delay=feature_delay,
+            new_item_interval=new_item_interval,
+        )
+        result = replay.compare(data, settings, out, progress, delays=delays, ablations=ablations)
+    show_comparison(result.records)
+    for note in result.notes:
+        display.say(f"note: {note}", display.stderr)
+    display.say(f"The report is {out / replay.REPORT}.")
+
+
+def show_comparison(records: dict[str, Any]) -> None:
+    from jmemlayer.trainers.replay import tables
+    from jmemlayer.trainers.replay.systems import MEMORY_LAYER
+
+    ours = records[MEMORY_LAYER]
+    display.say(f"Replayed {ours['events']:,} events. The figures cover the second half.")
+    display.show_table(*tables.cache_table(records))
+    for label in ours["labels"]:
+        display.say(f"{label}: {tables.verdict(records, label)}")
+        display.show_table(*tables.label_table(records, label))

@@ -1,0 +1,97 @@
+"""The conventional system: a cache that is computed outside training, from older checkpoints.
+
+It is given every fair advantage. Its other parameters are streamed as fast as the memory layer's,
+its user tower runs on each request, its cache has no limit, a rebuild keeps the new items that it
+lacks, and a miss gets the label's rate so far.
+"""
+
+import numpy as np
+from jax import Array
+
+import jmemlayer as jml
+from jmemlayer.quantization import round_trip
+from jmemlayer.serving.encoding import Tokens
+from jmemlayer.trainers.ranker import Ranker
+from jmemlayer.trainers.replay.delays import Delays, microseconds
+from jmemlayer.trainers.replay.learner import Learner
+from jmemlayer.trainers.replay.requests import PAGE, Page
+from jmemlayer.trainers.replay.servers import Answer, Server, user_rows
+
+_BULK_ROWS = 1024
+
+
+class Rebuilt(Server):
+    """A checkpoint is known by its number of steps. Only those that will be served are built."""
+
+    scores_misses = False
+
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        super().__init__(learner, delays)
+        history = self.history
+        self._times = self.trainer_times(slice(None))
+        self._found, self._taken_at = _schedule(
+            self._times, history.items.arrival[history.item_rows], delays
+        )
+        self._checkpoints = np.searchsorted(learner.step_times, self._taken_at, side="right")
+        served = np.flatnonzero(self._found[history.warm_up :]) + history.warm_up
+        self._last_uses = dict(zip(self._checkpoints[served].tolist(), served, strict=True))
+        self._caches: dict[int, np.ndarray] = {}
+        self._positives = np.pad(history.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
+        self._run_tower, self._score = map(learner.compiled, (_cached_rows, _score_cached))
+        self._dim = self._bulk(np.zeros(1, np.int64)).shape[1]
+
+    def before_step(self, now: int) -> None:
+        self._rebuild()
+
+    def answer(self, page: Page, part: slice) -> Answer:
+        self._rebuild()
+        events = page.events[part]
+        found, checkpoints = self._found[events], self._checkpoints[events]
+        rows = np.zeros((PAGE, self._dim), np.float32)
+        for checkpoint in np.unique(checkpoints[found]).tolist():
+            chosen = found & (checkpoints == checkpoint)
+            rows[part][chosen] = self._caches[checkpoint][self._rows(page, part)[chosen]]
+            if self._last_uses[checkpoint] <= events[-1]:
+                del self._caches[checkpoint], self._last_uses[checkpoint]
+        logits = np.where(found[:, None], self._score(page, rows)[part], self._fixed_logits(events))
+        return Answer(logits, found, np.stack([self._taken_at[events], checkpoints], axis=1))
+
+    def _rebuild(self) -> None:
+        checkpoint, items = self.learner.steps, self.history.items
+        if checkpoint in self._last_uses and checkpoint not in self._caches:
+            with self.stopwatch("publish"):
+                # The job for new items uses the same checkpoint, so its rows are computed here too.
+                rows = np.flatnonzero(items.arrival <= self._times[self._last_uses[checkpoint]])
+                self._caches[checkpoint] = np.zeros((len(items), self._dim), np.float32)
+                self._caches[checkpoint][rows] = self._bulk(rows)
+
+    def _bulk(self, rows: np.ndarray) -> np.ndarray:
+        items = self.history.items
+        parts = np.pad(rows, (0, -len(rows) % _BULK_ROWS)).reshape(-1, _BULK_ROWS)
+        outputs = [self._run_tower(items.tower_tokens(items.keys[part], part)) for part in parts]
+        return np.concatenate(outputs)[: len(rows)]
+
+    def _fixed_logits(self, events: np.ndarray) -> np.ndarray:
+        known = np.searchsorted(self.history.events.time, self._times[events], side="right")
+        positives = self._positives[known]
+        return np.log((positives + 0.5) / (known[:, None] - positives + 0.5))
+
+
+def _schedule(now: np.ndarray, arrival: np.ndarray, delays: Delays) -> tuple[np.ndarray, ...]:
+    """Whether each item is cached at its time; and if so, when its row's checkpoint was taken."""
+    interval, job = microseconds(delays.rebuild_interval), microseconds(delays.new_item_interval)
+    rebuilt = now - now % interval
+    in_rebuild = arrival <= rebuilt - microseconds(delays.feature_delay)
+    added = np.where(in_rebuild, rebuilt, arrival)
+    added += np.where(in_rebuild, 0, -added % job)
+    return added <= now, added - added % interval - microseconds(delays.checkpoint_age)
+
+
+def _cached_rows(ranker: Ranker, tokens: Tokens) -> Array:
+    return round_trip(ranker.run_tower(ranker.item_tower, tokens))
+
+
+def _score_cached(ranker: Ranker, page: Page, item_rows: Array) -> Array:
+    users = user_rows(ranker, page.user_tokens)
+    with jml.as_served():
+        return ranker.score_rows(page.inputs, item_rows, users)

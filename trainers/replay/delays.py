@@ -1,0 +1,40 @@
+"""How long each system takes to get a change to its predictor."""
+
+import dataclasses
+from typing import Self
+
+from jmemlayer.trainers.errors import InputError
+
+SECOND = 1_000_000  # Event times are in microseconds.
+_SHORTEST, _LONGEST = 0.001, 366 * 86_400
+_MAY_BE_ZERO = ("checkpoint_age", "feature_delay")
+
+
+@dataclasses.dataclass(frozen=True)
+class Delays:
+    """In seconds of event time."""
+
+    serving_delay: float = 1  # From a step until what it wrote is served, in every system.
+    pool_interval: float = 300  # Between the steps that refresh the pool while the trainer waits.
+    rebuild_interval: float = 3600  # Between conventional rebuilds; or snapshots, if unstreamed.
+    checkpoint_age: float = 3600  # Of the checkpoint from which a rebuild is computed.
+    feature_delay: float = 7200  # A rebuild lacks the items that are younger than this.
+    new_item_interval: float = 300  # Between runs of the conventional job that adds new items.
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            least = 0 if name in _MAY_BE_ZERO else _SHORTEST
+            if not least <= value <= _LONGEST:
+                flag = "--" + name.replace("_", "-")
+                raise InputError(
+                    f"{flag} must be from {least} to {_LONGEST:,} seconds, not {value}"
+                )
+
+    @classmethod
+    def given(cls, **flags: float | None) -> Self:
+        """With the default for each flag that is None."""
+        return cls(**{name: value for name, value in flags.items() if value is not None})
+
+
+def microseconds(seconds: float) -> int:
+    return round(seconds * SECOND)

@@ -1,0 +1,164 @@
+"""One training run, which the replay steps by hand, and the deltas that it gives."""
+
+import collections
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jmemlayer import deltas, serving
+from jmemlayer.trainers.batches import Batcher, StepBatch
+from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.ranker import Capacities, Ranker, score
+from jmemlayer.trainers.replay.history import History
+from jmemlayer.trainers.replay.systems import Training
+from jmemlayer.trainers.steps import Trainer
+from jmemlayer.trainers.times import NEVER
+
+_RATE_EVENTS = 4096
+
+
+class Stopwatch:
+    """Seconds on the wall clock, by activity."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = collections.defaultdict(float)
+
+    @contextlib.contextmanager
+    def __call__(self, activity: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.seconds[activity] += time.perf_counter() - start
+
+
+class Learner:
+    """Starts with the items that exist already cached, and publishes that state at `artifact`."""
+
+    def __init__(
+        self, history: History, settings: Settings, training: Training, artifact: Path
+    ) -> None:
+        self.history, self.artifact, self.batch_size = history, artifact, settings.batch_size
+        self.encoding = history.encoding
+        if not training.always_on:
+            self.encoding = dataclasses.replace(self.encoding, always_on=())
+        events, items = history.events, history.items
+        if not training.pool:
+            items = dataclasses.replace(items, arrival=np.full(len(items), NEVER))
+        self.arrivals = np.sort(items.arrival)
+        self.step_times = history.step_times(self.batch_size)
+        self.steps = 0
+        self.train_logits = np.zeros(events.labels.shape, np.float32)
+        self.written = np.full((len(items), 2), np.nan)  # When, and after how many steps.
+        self.stopwatch = Stopwatch()
+        self.subscribers: list[Callable[[deltas.Delta], None]] = []
+
+        capacities = _capacities(history, settings, training)
+        labels = events.labels[: min(history.warm_up, _RATE_EVENTS)]
+        rates = (labels.sum(axis=0) + 0.5) / (len(labels) + 1)
+        ranker = Ranker(self.encoding, capacities, settings, rates, variant=training.variant)
+        example = self.encoding.encode({self.encoding.user: [0], self.encoding.item: [0, 1]})
+        self._publisher = serving.Publisher(
+            ranker, score, example, per_request=self.encoding.per_request
+        )
+        self._publisher.write(artifact, self._publisher.freeze(ranker))
+        self._capture = deltas.Capture(ranker, self._publisher.manifest.tables)
+        self._graph = nnx.graphdef(ranker)
+        self._trainer = Trainer(ranker, settings)
+        self._observed_steps, self._changed = 0, False
+
+        start = int(events.time[0])
+        self._batcher = Batcher(
+            history.encoding, items, history.users, self.batch_size, start, capacities.item_memory
+        )
+        self._no_events = events.take(np.arange(0))
+        self._owe_a_cycle(start)
+        while self.stale_rows > 0:
+            self.pool_step(start)
+
+    def train_step(self) -> int:
+        """Learns from the next batch of events, beside a turn of the pool. Returns its size."""
+        events, start = self.history.events, self.steps * self.batch_size
+        rows = np.arange(start, min(start + self.batch_size, len(events)))
+        now = int(self.step_times[self.steps])
+        with self.stopwatch("train"):
+            self._batcher.pool.advance(now)
+            batches = self._batcher.stack(events.take(rows), 1).batches
+            logits = np.asarray(self._trainer.train(batches).predictions.train_logits)
+        self.train_logits[rows] = logits[0, : len(rows)]
+        if not np.isfinite(self.train_logits[rows]).all():
+            raise InputError("training diverged: lower the learning rates in --config")
+        self._note_writes(batches, now)
+        self.steps += 1
+        self._owe_a_cycle(now)
+        if self._batcher.pool.urgent:
+            self.pool_step(now)
+        return len(rows)
+
+    def pool_step(self, now: int) -> None:
+        """Gives the pool a turn with no events; and more, until it has cached all that is new."""
+        self._batcher.pool.advance(now)
+        while True:
+            with self.stopwatch("train"):
+                batches = self._batcher.stack(self._no_events, 1).batches
+                towers = jax.tree.map(lambda x: x[0], (batches.items, batches.users))
+                jax.block_until_ready(self._trainer.refresh(*towers))
+            self._note_writes(batches, now)
+            self.stale_rows -= self.batch_size
+            if not self._batcher.pool.urgent:
+                return
+
+    def send(self) -> None:
+        """Hands the subscribers all that has changed."""
+        if not self._changed:
+            return
+        with self.stopwatch("publish"):
+            if self._observed_steps < self.steps:
+                ranker = self._trainer.ranker
+                self._capture.observe(ranker, self._publisher.parameters(ranker))
+            jax.block_until_ready(self._trainer.state.model)
+            cut = self._capture.cut()
+        if self._capture.broken:
+            raise RuntimeError(f"the replay lost track of the model: {self._capture.broken}")
+        self._observed_steps, self._changed = self.steps, False
+        for subscriber in self.subscribers:
+            for delta in cut:
+                subscriber(delta)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(ranker, ...)` as a function of the rest, on the ranker as it is when called."""
+        run = jax.jit(lambda model, *rest: function(nnx.merge(self._graph, model), *rest))
+        return lambda *rest: jax.device_get(run(self._trainer.state.model, *rest))
+
+    def _owe_a_cycle(self, now: int) -> None:
+        """New weights leave every row stale. Once none is, a pool step would change nothing."""
+        users = self.history.users
+        items = int(np.searchsorted(self.arrivals, now, side="right"))
+        self.stale_rows = max(items, len(users) if users.features else 0)
+
+    def _note_writes(self, batches: StepBatch, now: int) -> None:
+        keys = np.asarray(batches.items.ids)[batches.items.mask]
+        self.written[self.history.items.rows_of(keys)] = now, self.steps
+        self._changed = True
+        self._capture.coalesce(wait=False)  # Nothing is sent during the warm-up.
+
+
+def _capacities(history: History, settings: Settings, training: Training) -> Capacities:
+    """Where no IDs collide, a size that holds them all has no effect on any prediction.
+
+    With the hashing trick it has, so the warm-up sets it.
+    """
+
+    def fitting(events: int) -> Capacities:
+        return Capacities.fitting(history.counts(events), settings, bool(history.users.features))
+
+    whole = fitting(len(history.events))
+    if not training.variant.hashed:
+        return whole
+    return dataclasses.replace(fitting(history.warm_up), user_memory=whole.user_memory)

@@ -1,0 +1,146 @@
+"""The ways to serve a training run, but for the conventional one.
+
+The replay runs the trainer one serving delay behind the requests. So when a server is asked, the
+trainer holds exactly what has had time to reach a predictor, and nothing later.
+"""
+
+import abc
+from typing import NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jmemlayer import deltas, serving
+from jmemlayer.serving.encoding import Tokens
+from jmemlayer.trainers.ranker import Ranker
+from jmemlayer.trainers.replay.delays import Delays, microseconds
+from jmemlayer.trainers.replay.learner import Learner, Stopwatch
+from jmemlayer.trainers.replay.requests import Page
+
+_LEAST = float(np.finfo(np.float32).epsneg)  # No float32 score is nearer to 1, short of 1 itself.
+
+
+class Answer(NamedTuple):
+    """For each event that was asked about."""
+
+    logits: np.ndarray  # [n, labels]
+    found: np.ndarray  # bool[n]
+    written: np.ndarray  # float[n, 2]: when its row left the trainer, and after how many steps
+
+
+class Server(abc.ABC):
+    scores_misses = True  # With the model, as opposed to a fixed score.
+    takes_deltas = False
+
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        self.learner, self.history, self.delays = learner, learner.history, delays
+        self.stopwatch = Stopwatch()
+
+    def before_step(self, now: int) -> None:  # noqa: B027 - most have nothing to do
+        """Called before the trainer changes anything at the time `now`."""
+
+    @abc.abstractmethod
+    def answer(self, page: Page, part: slice) -> Answer:
+        """Scores a part of a page. Parts come in order."""
+
+    def trainer_times(self, events: np.ndarray | slice) -> np.ndarray:
+        """The time of the last step that each of the events can be served from."""
+        return self.history.events.time[events] - microseconds(self.delays.serving_delay)
+
+    def _rows(self, page: Page, part: slice) -> np.ndarray:
+        return self.history.item_rows[page.events[part]]
+
+
+class Streamed(Server):
+    """The product: a predictor that loads the artifact and applies every delta."""
+
+    takes_deltas = True
+
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        super().__init__(learner, delays)
+        self._predictor = serving.Predictor.load(learner.artifact)
+        self._written = learner.written
+        learner.subscribers.append(self._receive)
+
+    def answer(self, page: Page, part: slice) -> Answer:
+        self.learner.send()
+        outputs = self._predictor.predict(page.inputs)
+        scores = np.clip(outputs["scores"][part].astype(np.float64), _LEAST, 1 - _LEAST)
+        written = self._written[self._rows(page, part)]
+        return Answer(np.log(scores) - np.log1p(-scores), outputs["found"][part], written)
+
+    def _receive(self, delta: deltas.Delta) -> None:
+        with self.stopwatch("publish"):
+            self._predictor.apply(delta)
+
+
+class Snapshots(Streamed):
+    """Parameters are streamed, but cached rows wait for the next snapshot."""
+
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        super().__init__(learner, delays)
+        self._interval = microseconds(delays.rebuild_interval)
+        self._held: list[deltas.Delta] = []
+        self._take_snapshot(int(self.history.events.time[0]))
+
+    def before_step(self, now: int) -> None:
+        if now // self._interval > self._period:
+            self._take_snapshot(now)
+
+    def answer(self, page: Page, part: slice) -> Answer:
+        times = self.trainer_times(page.events[part])
+        # The trainer stands still during a part, so only its first new snapshot changes anything.
+        due = part.start + int(np.searchsorted(times // self._interval, self._period, "right"))
+        early = super().answer(page, slice(part.start, due))
+        if due == part.stop:
+            return early
+        self._take_snapshot(int(times[-1]))
+        late = super().answer(page, slice(due, part.stop))
+        return Answer(*map(np.concatenate, zip(early, late, strict=True)))
+
+    def _receive(self, delta: deltas.Delta) -> None:
+        if delta.channel == deltas.Channel.CACHE:
+            self._held.append(delta)
+        else:
+            super()._receive(delta)
+
+    def _take_snapshot(self, now: int) -> None:
+        self.learner.send()
+        for delta in self._held:
+            super()._receive(delta)
+        self._held.clear()
+        self._written, self._period = self.learner.written.copy(), now // self._interval
+
+
+class Float(Server):
+    """The trainer's own tables."""
+
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        super().__init__(learner, delays)
+        self._serve = learner.compiled(Ranker.serve)
+
+    def answer(self, page: Page, part: slice) -> Answer:
+        logits, found = self._serve(page.inputs)
+        return Answer(logits[part], found[part], self.learner.written[self._rows(page, part)])
+
+
+class Towers(Server):
+    """No cache: both towers run on every request."""
+
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        super().__init__(learner, delays)
+        self._score = learner.compiled(_score_with_towers)
+
+    def answer(self, page: Page, part: slice) -> Answer:
+        times = self.trainer_times(page.events[part])
+        written = np.stack([times, np.full(len(times), self.learner.steps)], axis=1)
+        return Answer(self._score(page)[part], np.ones(len(times), bool), written)
+
+
+def user_rows(ranker: Ranker, tokens: Tokens | None) -> Array | None:
+    return None if tokens is None else ranker.run_tower(ranker.user_tower, tokens)
+
+
+def _score_with_towers(ranker: Ranker, page: Page) -> Array:
+    item_rows = ranker.run_tower(ranker.item_tower, page.item_tokens)
+    return ranker.score_rows(page.inputs, item_rows, user_rows(ranker, page.user_tokens))

@@ -1,0 +1,77 @@
+"""NE, AUC, and confidence intervals for events that depend on their neighbours in time."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+BLOCKS = 20
+_T_QUANTILE = 2.093  # Student's t at 97.5%, with BLOCKS - 1 degrees of freedom.
+
+# A figure of the events that a boolean mask keeps, or None where it is undefined.
+Statistic: TypeAlias = Callable[[np.ndarray], float | None]
+
+
+def log_losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
+
+
+def normalized_entropy(labels: np.ndarray, losses: np.ndarray) -> float | None:
+    """The mean loss over that of predicting these events' rate. A constant label has none."""
+    rate = labels.sum() / max(len(labels), 1)
+    if not 0 < rate < 1:
+        return None
+    return float(losses.mean() / -(rate * math.log(rate) + (1 - rate) * math.log(1 - rate)))
+
+
+def auc(labels: np.ndarray, scores: np.ndarray) -> Statistic:
+    """The chance that a positive outscores a negative. A tie counts half."""
+    distinct, levels = np.unique(scores, return_inverse=True)
+
+    def statistic(kept: np.ndarray) -> float | None:
+        positives, negatives = (
+            np.bincount(levels[kept & side], minlength=len(distinct)) for side in (labels, ~labels)
+        )
+        pairs = int(positives.sum()) * int(negatives.sum())
+        return float(positives @ (negatives.cumsum() - negatives / 2) / pairs) if pairs else None
+
+    return statistic
+
+
+def excess_percent(losses: np.ndarray, reference: np.ndarray) -> Statistic:
+    """How much higher one NE is than another on the same events, whose normaliser cancels."""
+
+    def statistic(kept: np.ndarray) -> float | None:
+        total = reference @ kept
+        return float(100 * (losses @ kept / total - 1)) if total > 0 else None
+
+    return statistic
+
+
+def difference(first: Statistic, second: Statistic) -> Statistic:
+    def statistic(kept: np.ndarray) -> float | None:
+        a, b = first(kept), second(kept)
+        return None if a is None or b is None else a - b
+
+    return statistic
+
+
+def blocks_of(events: int) -> np.ndarray:
+    """Numbers `BLOCKS` stretches of consecutive events, of equal length."""
+    return np.arange(events) * BLOCKS // events
+
+
+def estimate(statistic: Statistic, kept: np.ndarray) -> dict[str, Any]:
+    """The `value` on the `kept` events, which are in time order, and its 95% `interval`.
+
+    A jackknife leaves out one block at a time, so events within a block may depend on each other.
+    """
+    value, interval = statistic(kept), None
+    if value is not None and kept.sum() >= BLOCKS:
+        block = np.full(len(kept), -1)
+        block[kept] = blocks_of(int(kept.sum()))
+        partial = np.array([statistic(kept & (block != b)) for b in range(BLOCKS)], np.float64)
+        margin = _T_QUANTILE * math.sqrt((BLOCKS - 1) * partial.var())
+        interval = [value - margin, value + margin] if math.isfinite(margin) else None
+    return {"value": value, "interval": interval}
