@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,12 +20,12 @@ from jmemlayer.deltas.message import Delta
 from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving import artifact, tensors
+from jmemlayer.serving.live import LivePredictor, PredictorReplica
 from jmemlayer.serving.scoring import run_stages
 from jmemlayer.table import Table
 
 if TYPE_CHECKING:
     from jmemlayer.serving.encoding import Encoding
-    from jmemlayer.serving.live import LivePredictor
 
 # Each size of request is compiled separately, so requests are padded to a few, or cut up.
 PADDED_SIZES = (16, 64, 256, 1024, 4096, 16384)
@@ -65,12 +65,48 @@ class Predictor:
         """
         return cls(artifact.Artifact(artifact.find(path)), implementation, mesh)
 
-    @staticmethod
-    def follow(run: str | Path, **options: Any) -> LivePredictor:
-        """A predictor that keeps up with a training run. See `LivePredictor` for the options."""
-        from jmemlayer.serving.live import LivePredictor
+    @classmethod
+    def follow(
+        cls,
+        run: str | Path,
+        *,
+        timeout: float | None = 600.0,
+        stream: str | Path | None = None,
+        on_delta: Callable[[Delta, float], None] | None = None,
+        **options: Any,
+    ) -> LivePredictor[Predictor]:
+        """A predictor that keeps up with a training run.
 
-        return LivePredictor(run, **options)
+        Args:
+            run, stream, on_delta: Those of `Follower`.
+            timeout: Seconds to wait until it is ready, after which it raises `TimeoutError`. With
+                None it returns at once: see `wait_until_ready`.
+            **options: Those of `replica`.
+        """
+        return LivePredictor(run, cls.replica(**options), timeout, stream=stream, on_delta=on_delta)
+
+    @classmethod
+    def replica(
+        cls,
+        *,
+        implementation: Implementation = "auto",
+        mesh: Mesh | None = None,
+        warm_up: bool = True,
+    ) -> PredictorReplica[Predictor]:
+        """For a `Follower` that you drive yourself.
+
+        Args:
+            implementation, mesh: Those of `load`.
+            warm_up: Compiles for every size before a snapshot serves, so that no request waits.
+        """
+
+        def build(snapshot: artifact.Artifact, replaces: Predictor | None) -> Predictor:
+            predictor = cls(snapshot, implementation, mesh, replaces)
+            if warm_up:
+                predictor.warm_up()
+            return predictor
+
+        return PredictorReplica(build)
 
     @functools.cached_property
     def encoding(self) -> Encoding | None:

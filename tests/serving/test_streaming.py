@@ -15,7 +15,6 @@ from flax import nnx
 import jmemlayer as jml
 from jmemlayer import deltas, serving
 from jmemlayer.serving import artifact, streamer
-from jmemlayer.serving.live import PredictorReplica
 from support.brokers import Broker, broker_for, eventually
 from support.streaming import EXAMPLE, Model, open_streamer, score, served, train, trained
 
@@ -29,7 +28,7 @@ class Run:
         self.path, self.broker, self.stream = path, broker, broker and broker.url
         self.model, self.rng = Model(), np.random.default_rng(0)
         self.streamer = open_streamer(path, self.model, stream=self.stream, interval=1000)
-        self.replica = PredictorReplica(warm_up=False)
+        self.replica = serving.Predictor.replica(warm_up=False)
         self.follower = serving.Follower(path, self.replica)
         assert self.follower.poll()
 
@@ -285,7 +284,7 @@ def test_requests_see_whole_deltas_applied_in_place_and_nothing_compiles(tmp_pat
 
 
 def test_a_predictor_on_a_mesh_follows_a_trainer_that_has_none(run):
-    run.replica = PredictorReplica(mesh=jax.make_mesh((2,), ("devices",)), warm_up=False)
+    run.replica = serving.Predictor.replica(mesh=jax.make_mesh((2,), ("devices",)), warm_up=False)
     run.follower = serving.Follower(run.path, run.replica)
     run.follow()
     run.advance(2)

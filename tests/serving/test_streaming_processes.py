@@ -8,7 +8,6 @@ import pytest
 
 from jmemlayer import serving
 from jmemlayer.serving import artifact
-from jmemlayer.serving.live import PredictorReplica
 from support.brokers import PROGRAM, Broker, eventually, free_port
 from support.streaming import served
 from support.streaming_processes import Process
@@ -93,7 +92,7 @@ def test_two_processes_stream_one_sharded_table(tmp_path):
     assert served(serving.Predictor.load(tmp_path)) == wanted
     for later in artifact.snapshots(tmp_path)[1:]:
         later.rename(tmp_path / later.name)
-    replica = PredictorReplica(warm_up=False)
+    replica = serving.Predictor.replica(warm_up=False)
     with serving.Follower(tmp_path, replica) as follower:
         while follower.poll():
             pass
