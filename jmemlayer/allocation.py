@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jmemlayer.ids import is_traced
+from jmemlayer.ids import is_tracing
 from jmemlayer.spec import TableSpec, first_device
 
 
 def allocate(spec: TableSpec, only: Container[str] | None = None) -> dict[str, Array]:
     """All zeros: empty tags, free stamps, and the clock at 0."""
-    if not is_traced(jnp.zeros(())):  # Under `eval_shape`, nothing is allocated.
+    if not is_tracing():  # Under `eval_shape`, nothing is allocated.
         check_fits(spec)
     return {
         name: jnp.zeros(array.shape, array.dtype, device=array.sharding)

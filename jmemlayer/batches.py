@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmemlayer import eviction
+from jmemlayer import eviction, explicit
 from jmemlayer.geometry import check_count
 from jmemlayer.ids import as_int64
 from jmemlayer.spec import TableSpec
@@ -106,9 +106,13 @@ def flatten(batch: Batch) -> Batch:
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
     """One flat batch, in which later ones come last."""
-    flat = [flatten(batch) for batch in batches]
-    if len({tuple(batch.values) for batch in flat}) > 1:
+    if len({tuple(batch.values) for batch in batches}) > 1:
         raise ValueError("pass features= in all of a step's writes to a layer, or in none")
+    return explicit.automatic(_concatenate, explicit.spread, batches)
+
+
+def _concatenate(batches: Sequence[Batch]) -> Batch:
+    flat = [flatten(batch) for batch in batches]
     for name, default in ("mask", True), ("background", False):
         if any(getattr(batch, name) is not None for batch in flat):
             flat = [_with_default(batch, name, default) for batch in flat]

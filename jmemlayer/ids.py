@@ -65,7 +65,9 @@ class Int64:
         return np.array(values, dtype=dtype, copy=copy)
 
     def __repr__(self) -> str:
-        if isinstance(self.words, np.ndarray | jax.Array) and not is_traced(self.words):
+        if isinstance(self.words, np.ndarray | jax.Array) and not isinstance(
+            self.words, jax.core.Tracer
+        ):
             return f"Int64({np.asarray(self)})"
         return f"Int64(words={self.words!r})"
 
@@ -103,8 +105,8 @@ def concatenate(arrays: Iterable[Int64], axis: int = 0) -> Int64:
     return Int64(jnp.concatenate(words, axis - 1 if axis < 0 else axis))
 
 
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+def is_tracing() -> bool:
+    return isinstance(jnp.zeros(()), jax.core.Tracer)
 
 
 def _refuse_truncated(values: Any, name: str) -> None:

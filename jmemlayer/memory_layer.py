@@ -3,11 +3,12 @@
 import dataclasses
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jmemlayer import batches
+from jmemlayer import batches, explicit
 from jmemlayer.ids import Int64
 from jmemlayer.optimizers import RowOptimizer
 from jmemlayer.results import Lookup
@@ -102,13 +103,12 @@ class MemoryLayer(TableLayer):
             lax.stop_gradient(batch.values["rows"]).astype(self.spec.dtype),
         )
         if isinstance(self.rule, L2):
-            table, flat = self.table, ids.reshape(-1)
-            slots = table.locate(flat)
-            stored = table.take(slots) | {"keys": flat.words}
-            step = table.arrays[self.spec.counters_name][WRITES]
-            partition = Partition(stored.__getitem__, slots < 0, step)
-            stepped, _ = self.rule(partition, {"rows": rows.reshape(-1, self.spec.dim)})
-            rows = stepped["rows"].reshape(rows.shape)
+            slots = self.table.locate(ids)
+            stored = self.table.take(slots) | {"keys": ids.words}
+            step = self.table.arrays[self.spec.counters_name][WRITES]
+            rows = explicit.automatic(
+                self._stepped, explicit.like(slots), stored, slots, rows, step
+            )
         if "features" in batch.values:
             features = Int64(batch.values["features"])
         elif self.spec.num_features:
@@ -116,3 +116,8 @@ class MemoryLayer(TableLayer):
         else:
             features = Int64(jnp.zeros((*ids.shape, 0, 2), jnp.uint32))
         return Lookup(rows, jnp.ones(ids.shape, bool), features)
+
+    def _stepped(self, stored: dict[str, Array], slots: Array, rows: Array, step: Array) -> Array:
+        flat = jax.tree.map(lambda x: x.reshape(slots.size, *x.shape[slots.ndim :]), (stored, rows))
+        partition = Partition(flat[0].__getitem__, slots.reshape(-1) < 0, step)
+        return self.rule(partition, {"rows": flat[1]})[0]["rows"].reshape(rows.shape)

@@ -12,11 +12,11 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from jmemlayer import grouping
+from jmemlayer import explicit, grouping
 from jmemlayer.kernels import xla
-from jmemlayer.spec import Placement, TableSpec
+from jmemlayer.spec import TableSpec
 
 Step = Callable[[Any, Any, Array], tuple[Any, Any]]
 
@@ -44,34 +44,19 @@ def on_shards(
 
 
 def under_mesh(
-    placement: Placement | None, function: Callable[..., Any], like: Any, *args: Any
+    spec: TableSpec, function: Callable[..., Any], batch: Array, *args: Any
 ) -> tuple[Any, Any]:
-    """Calls `function(*args) -> (table arrays, results)` with all axes of the mesh automatic.
+    """`function(*args) -> (table arrays, results)`, whose results are sharded like `batch`."""
+    mesh = spec.placement.mesh.abstract_mesh if spec.placement else None
 
-    Explicit axes need the shardings of the outputs spelt out: results with the leading shape of
-    the array `like` are sharded as it is, and the others are replicated.
-    """
-    if placement is None:
-        return function(*args)
-    mesh = placement.mesh
-    whole = NamedSharding(mesh, PartitionSpec())
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        if AxisType.Explicit not in mesh.axis_types:
-            return function(*args)
+    def layout(shapes: tuple[Any, Any]) -> tuple[Any, Any]:
+        explicit_axes = jax.sharding.get_abstract_mesh().explicit_axes
+        axes = tuple(a for a in spec.placement.axes if a in explicit_axes) if spec.placement else ()
+        by_bucket, whole = PartitionSpec(axes or None), PartitionSpec()
+        arrays = {name: whole if name == spec.counters_name else by_bucket for name in shapes[0]}
+        return arrays, explicit.like(batch)(shapes[1])
 
-        def layout(result: Any) -> PartitionSpec:
-            rank = like.ndim
-            shaped_alike = rank and result.shape[:rank] == like.shape
-            return jax.typeof(like).sharding.spec if shaped_alike else whole.spec
-
-        explicit = tuple(axis for axis in placement.axes if axis in mesh.explicit_axes)
-        automatic = functools.partial(jax.sharding.auto_axes, function, axes=mesh.explicit_axes)
-        arrays, results = jax.eval_shape(automatic(out_sharding=whole.spec), *args)
-        by_bucket = {
-            name: whole.spec if name.startswith("counters") else PartitionSpec(explicit or None)
-            for name in arrays
-        }
-        return automatic(out_sharding=(by_bucket, jax.tree.map(layout, results)))(*args)
+    return explicit.automatic(function, layout, *args, mesh=mesh)
 
 
 def at_owners(

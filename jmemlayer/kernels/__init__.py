@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args
 
 import jax
 
+from jmemlayer.ids import is_tracing
+
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 
 _KERNELS = ("probe", "oldest", "gather", "gather_dequantized", "scatter")
@@ -20,7 +22,8 @@ def resolve(implementation: Implementation, device: jax.Device) -> Implementatio
             f"implementation must be one of {get_args(Implementation)}, not {implementation!r}"
         )
     needs = {"numba": "cpu", "pallas": "gpu"}.get(implementation, device.platform)
-    if needs != device.platform:
+    # Under `eval_shape`, a table may be meant for a compiler that targets another machine.
+    if needs != device.platform and not is_tracing():
         raise ValueError(
             f"implementation={implementation!r} needs a {needs.upper()}, but the table is on"
             f" {device}. Use 'auto', or 'pallas_interpret' to check the GPU kernels on a CPU."

@@ -1,6 +1,5 @@
 """The cost of a step follows the batch: no program copies a table, or holds one as a temporary."""
 
-import dataclasses
 import warnings
 
 import jax
@@ -117,9 +116,7 @@ def test_layer_steps(implementation, layer_options, step_options):
 @pytest.mark.h100_compile
 def test_the_pallas_step_compiles_for_an_h100():
     h100.require_compiler()
-    model = nnx.eval_shape(lambda: Model(dim=128))
-    for layer in model.memory, model.embedding:
-        layer.spec = dataclasses.replace(layer.spec, implementation="pallas")
+    model = nnx.eval_shape(lambda: Model(dim=128, implementation="pallas"))
     step, state, table_bytes = training_step(model)
     report = h100.compile_for_h100(step, state, IDS, ROWS)
     assert report.launches

@@ -169,6 +169,24 @@ def test_layers_train_alike_and_publish(batches, trained, tmp_path, shape, kind)
         np.testing.assert_allclose(predictor(inputs), score(expected, inputs), atol=0.05)
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_an_explicitly_sharded_batch_beside_a_replicated_pool(sharded):
+    mesh, ids, pool = make_mesh(4, kind=EXPLICIT), np.arange(16).reshape(8, 2), np.arange(50, 54)
+
+    def forward(layer, ids, rows):
+        layer.write(pool, jnp.ones((4, 1)))
+        return layer(ids, rows)
+
+    with jax.set_mesh(mesh):
+        layer = jml.MemoryLayer(4096, 1, optimizer=optax.sgd(0.5), mesh=mesh if sharded else None)
+        batch = jax.device_put((jml.int64(ids), ids[..., None] * 1.0), PartitionSpec("data"))
+        seen = nnx.jit(jml.committing(forward))(layer, *batch)
+        for rows in seen, layer.read(batch[0]).rows:
+            assert rows.sharding.spec[0] == "data"
+            np.testing.assert_array_equal(np.asarray(rows)[..., 0], ids / 2)
+        assert layer.read(pool).found.all()
+
+
 def test_checkpoints_move_between_meshes(unsharded, tmp_path):
     jml.save(tmp_path / "0", unsharded[0])
     meshes = [make_mesh(3), make_mesh(8, kind=EXPLICIT), make_mesh(5), None]
@@ -190,11 +208,9 @@ def test_resizing_stays_sharded(unsharded, tmp_path, capacity, kind):
 
 def abstract_step(mesh, implementation, per_device, capacity, dim):
     """A training step on tables that are never allocated."""
-    model = nnx.eval_shape(lambda: Model(capacity, dim))
+    model = nnx.eval_shape(lambda: Model(capacity, dim, implementation=implementation))
     for layer in model.memory, model.embedding:
-        spec = dataclasses.replace(
-            layer.spec, implementation=implementation, placement=Placement.over(mesh, None)
-        )
+        spec = dataclasses.replace(layer.spec, placement=Placement.over(mesh, None))
         layer.load(jml.Table(spec.abstract_arrays(), spec))
     graph, state = nnx.split(model)
 
