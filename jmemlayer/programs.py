@@ -140,7 +140,7 @@ def _look_up(
         results = operation(spec, _columns(spec, arrays), flat, *shared)
         return {}, _unflatten(results, keys.shape[:-1])
 
-    return routing.under_mesh(spec, run, keys[..., 0], arrays, keys, *shared)[1]
+    return routing.under_mesh(spec.placement, run, keys[..., 0], arrays, keys, *shared)[1]
 
 
 def _change(
@@ -164,7 +164,9 @@ def _change(
         results = _unflatten(entries, batch.keys.shape[:-1]), scalars
         return columns | {spec.counters_name: counters}, results
 
-    return routing.under_mesh(spec, run, batch.keys[..., 0], arrays, batch, reads, *shared)
+    return routing.under_mesh(
+        spec.placement, run, batch.keys[..., 0], arrays, batch, reads, *shared
+    )
 
 
 def _request(

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec
 
 from jmemlayer import explicit, grouping
 from jmemlayer.kernels import xla
-from jmemlayer.spec import TableSpec
+from jmemlayer.spec import Placement, TableSpec
 
 Step = Callable[[Any, Any, Array], tuple[Any, Any]]
 
@@ -44,16 +44,16 @@ def on_shards(
 
 
 def under_mesh(
-    spec: TableSpec, function: Callable[..., Any], batch: Array, *args: Any
+    placement: Placement | None, function: Callable[..., Any], batch: Array, *args: Any
 ) -> tuple[Any, Any]:
     """`function(*args) -> (table arrays, results)`, whose results are sharded like `batch`."""
-    mesh = spec.placement.mesh.abstract_mesh if spec.placement else None
+    mesh = placement.mesh.abstract_mesh if placement else None
 
     def layout(shapes: tuple[Any, Any]) -> tuple[Any, Any]:
         explicit_axes = jax.sharding.get_abstract_mesh().explicit_axes
-        axes = tuple(a for a in spec.placement.axes if a in explicit_axes) if spec.placement else ()
+        axes = tuple(a for a in placement.axes if a in explicit_axes) if placement else ()
         by_bucket, whole = PartitionSpec(axes or None), PartitionSpec()
-        arrays = {name: whole if name == spec.counters_name else by_bucket for name in shapes[0]}
+        arrays = {name: whole if name.startswith("counters") else by_bucket for name in shapes[0]}
         return arrays, explicit.like(batch)(shapes[1])
 
     return explicit.automatic(function, layout, *args, mesh=mesh)
