@@ -104,7 +104,8 @@ class Head(nnx.Module):
         self.unknown_user = StandIn(jnp.zeros((1 + len(encoding.context), labels + dim), "f4"))
         self.unknown_item = StandIn(jnp.zeros((1 + len(encoding.always_on), labels + dim), "f4"))
         # Always-on embeddings share their work with the cached row, and take it over on a miss.
-        self.miss_gain = StandIn(jnp.zeros((len(encoding.always_on), labels + dim), "f4"))
+        gains = jnp.zeros((len(encoding.always_on), labels + dim), "f4")
+        self.miss_gain = StandIn(gains) if encoding.always_on else None
         self.cached_logits = nnx.Param(jnp.zeros((2, dim, labels), jnp.float32))
         self.dot = nnx.Param(jnp.ones((dim, labels), jnp.float32))
         self.user = nnx.Linear(dim, _HIDDEN, rngs=rngs)
@@ -114,8 +115,9 @@ class Head(nnx.Module):
     def __call__(self, user: Side, item: Side) -> Array:
         """Logits `[n, labels]`. The user side may have one row, and is then computed once."""
         user_logits, u = self._fuse(user, self.unknown_user[...], self.cached_logits[0])
-        gain = 1 + self.miss_gain[...] * ~item.known[:, :1, None]
-        item = item._replace(features=item.features * gain)
+        if self.miss_gain is not None:
+            gain = 1 + self.miss_gain[...] * ~item.known[:, :1, None]
+            item = item._replace(features=item.features * gain)
         item_logits, v = self._fuse(item, self.unknown_item[...], self.cached_logits[1])
         deep = self.output(nnx.relu(self.user(u) + self.item(v)))
         return self.bias[...] + user_logits + item_logits + (u * v) @ self.dot[...] + deep
@@ -144,7 +146,7 @@ class Ranker(nnx.Module):
         settings: Settings,
         rates: np.ndarray,
         mesh: Mesh | None = None,
-        variant: Variant = Variant(),  # noqa: B008 - it is immutable
+        variant: Variant = Variant(),
     ) -> None:
         """`rates` are rough rates of the labels, strictly between 0 and 1, to start from."""
         rngs, dim = nnx.Rngs(settings.seed), settings.dim
@@ -227,7 +229,7 @@ class Ranker(nnx.Module):
     def _item_keys(self, ids: jml.Int64) -> jml.Int64:
         if self.folded_items is None:
             return ids
-        folded = hashing.scale_to(hashing.mix_keys(ids.words)[0], self.folded_items)
+        folded = (hashing.uniform(ids.words, jnp.uint32(0)) * self.folded_items).astype(jnp.uint32)
         return jml.Int64(jnp.stack([folded, jnp.zeros_like(folded)], axis=-1))
 
     def _side(
