@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec
 
 from jmemlayer import routing
 from jmemlayer.deltas.callback import hand_over
-from jmemlayer.spec import WRITES, TableSpec
+from jmemlayer.spec import WRITES, Placement, TableSpec
 from jmemlayer.table import Table
 
 SLOT, WRITE, TAG, KEY, FEATURES = 0, 1, 2, slice(3, 5), slice(5, None)  # In `Record.words`.
@@ -65,7 +65,7 @@ class Tap:
         if not slots.size:
             return
         placement, counters = table.spec.placement, table.arrays[table.spec.counters_name]
-        words, rows = _pack(table.spec, slots, table.take(slots), counters)
+        words, rows = _pack(placement, slots, table.take(slots), counters)
         collecting = _collecting.get()
         # What an inner scan or jit computes cannot be returned from the outer function.
         if collecting and collecting[0] is find_top_trace(()):
@@ -88,7 +88,7 @@ class Tap:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _pack(
-    spec: TableSpec, slots: Array, entries: dict[str, Array], counters: Array
+    placement: Placement | None, slots: Array, entries: dict[str, Array], counters: Array
 ) -> tuple[Array, Array]:
     def pack(slots: Array, entries: dict[str, Array], counters: Array) -> tuple[Any, Any]:
         writes = jnp.broadcast_to(counters[WRITES], slots.shape)
@@ -100,8 +100,6 @@ def _pack(
         words = jnp.concatenate([c.astype(jnp.uint32).reshape(len(slots), -1) for c in columns], 1)
         packed = words, entries["rows"]
         # Merges the shards, so that the process that appends has them all.
-        if spec.placement:
-            packed = lax.with_sharding_constraint(packed, PartitionSpec())
-        return {}, packed
+        return {}, lax.with_sharding_constraint(packed, PartitionSpec()) if placement else packed
 
-    return routing.under_mesh(spec, pack, jnp.zeros(()), slots, entries, counters)[1]
+    return routing.under_mesh(placement, pack, jnp.zeros(()), slots, entries, counters)[1]
