@@ -114,7 +114,7 @@ class Folder:
 
         if not wanted:
             return {}
-        here = jax.sharding.SingleDeviceSharding(first_device(None))
+        here = jax.sharding.make_single_device_sharding(first_device(None))
         targets = {
             name: ocp.ArrayRestoreArgs(
                 sharding=like.sharding or here, global_shape=like.shape, strict=False
@@ -160,10 +160,17 @@ def blaming(path: str | Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _first_process(name: str) -> Iterator[bool]:
-    """Whether this process does the work. All wait for each other before and after it."""
+    """Whether this process does the work. The others wait for it, and fail if it does."""
     synchronize(f"before {name}")
-    yield jax.process_index() == 0
-    synchronize(f"after {name}")
+    succeeded = np.int32(0)
+    try:
+        yield jax.process_index() == 0
+        succeeded = np.int32(1)
+    finally:
+        if jax.process_count() > 1:
+            succeeded = multihost_utils.broadcast_one_to_all(succeeded)
+    if not succeeded:
+        raise OSError(f"the first process could not {name} the folder")
 
 
 def synchronize(name: str) -> None:

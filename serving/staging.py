@@ -141,9 +141,8 @@ class Stages:
 
     def _abstract_lookup(self, index: int) -> Any:
         path, keys = self._all_reads[index]
-        return tuple(
-            jax.tree.leaves(jax.eval_shape(lambda: miss(self._specs[path], keys.shape[:-1])))
-        )
+        lookup = jax.eval_shape(lambda: miss(self._specs[path], keys.shape[:-1]))
+        return tuple(map(_shape_of, jax.tree.leaves(lookup)))
 
 
 def _dependencies(
