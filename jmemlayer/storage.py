@@ -68,6 +68,8 @@ def write(
                 saver.save(partial / _CHECKPOINT, ocp.args.PyTreeSave(dict(arrays)))
         with _first_process("commit") as first:
             if first:
+                for marker in partial.glob(f"{_CHECKPOINT}/commit_success.txt"):
+                    marker.write_text("Committed.\n")  # orbax names this machine's path there.
                 content["sizes"] = _sizes(partial)
                 manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
                 for name, data in {**files, MANIFEST: json.dumps(manifest).encode()}.items():

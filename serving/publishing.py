@@ -1,7 +1,8 @@
 """Converts a trained model into an artifact."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,7 +126,19 @@ def export_functions(stages: Stages) -> dict[str, bytes]:
     return {name: bytes(function.serialize()) for name, function in exported.items()}
 
 
+@contextlib.contextmanager
+def _without_locations() -> Iterator[None]:
+    name = "jax_traceback_in_locations_limit"
+    limit = getattr(jax.config, name)
+    jax.config.update(name, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(name, limit)
+
+
 def _export(function: Callable[..., Any], *arguments: Any) -> export.Exported:
     # A mesh that the trainer has set would otherwise tie the function to that many devices.
-    with jax.set_mesh(None):
+    # Source locations would put the trainer's file paths into the artifact.
+    with jax.set_mesh(None), _without_locations():
         return export.export(jax.jit(function), platforms=_PLATFORMS)(*arguments)

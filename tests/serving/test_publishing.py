@@ -181,6 +181,12 @@ def test_what_cannot_be_published(model, tmp_path, score_fn, inputs, error, mess
     assert not list(tmp_path.iterdir())
 
 
+def test_an_artifact_holds_no_path_of_the_trainers(path):
+    for file in path.rglob("*"):
+        data = file.read_bytes() if file.is_file() else b""
+        assert b"test_publishing.py" not in data and bytes(path.parent) not in data, file
+
+
 def test_an_artifact_is_never_overwritten(model, path):
     with pytest.raises(FileExistsError):
         serving.publish(path, model, score, request(ITEMS[:2]), per_request=["user"])

@@ -1,0 +1,37 @@
+"""What any release wrote still opens whole."""
+
+from pathlib import Path
+
+import numpy as np
+import optax
+import pytest
+
+import jmemlayer as jml
+from jmemlayer import deltas, serving
+
+pytestmark = pytest.mark.parametrize(
+    "folder", sorted(Path(__file__).parent.glob("version*")), ids=lambda folder: folder.name
+)
+
+
+def test_a_table_opens_and_trains_on(folder):
+    table, ids = jml.restore(folder / "table"), jml.int64([0, -1, 2**40 + 5, 7])
+    assert table.read(ids).found.tolist() == [True, True, True, False]
+    assert table.items().last_written.tolist() == [100] * 3
+    np.testing.assert_allclose(table.read(ids[:3]).rows, -0.5, rtol=1e-4)
+
+    adam, layer = optax.adam(0.5), jml.HashEmbedding(8, 2, optimizer=optax.adam(0.5))
+    layer.load(table)
+    jml.value_and_grad(lambda layer: -3 * layer(ids, feature="post").sum())(layer)
+    second_step, _ = adam.update(-3.0, adam.update(1.0, adam.init(0.0))[1])
+    np.testing.assert_allclose(layer(ids[:3]), second_step - 0.5, rtol=1e-4)
+
+
+def test_an_artifact_scores_and_takes_its_deltas(folder):
+    predictor, inputs = serving.Predictor.load(folder / "artifact"), {"item": [2**62, -5]}
+    np.testing.assert_allclose(predictor(inputs)["scores"], [[254, -6], [0, 0]], rtol=1e-6)
+    for file in sorted(folder.glob("delta*")):
+        predictor.apply(deltas.decode(file.read_bytes())[1])
+    np.testing.assert_allclose(predictor(inputs)["scores"], [[381, -9], [3, 381]], rtol=1e-6)
+    features = predictor.tables["cache"].read(inputs["item"]).features
+    assert np.asarray(features).tolist() == [[~(2**62)], [4]]
