@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax import Array, export
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmemlayer import allocation, storage
+from jmemlayer.deltas import logs
 from jmemlayer.deltas.message import Position
 from jmemlayer.kernels import Implementation
 from jmemlayer.spec import TableSpec
@@ -52,6 +54,9 @@ class Stream(NamedTuple):
         position = Position(*map(int, stored["position"]))
         return cls(position, bool(stored["ahead"]), str(stored["log"]), float(stored["created_at"]))
 
+    def location(self, run: Path) -> str | Path:
+        return self.log if logs.is_url(self.log) else run / self.log
+
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
@@ -64,6 +69,7 @@ class Manifest:
     tables: dict[str, TableSpec]  # By the layer's path.
     reads: tuple[Read, ...]  # In order of stage.
     encoding: Any  # JSON, or None.
+    caches: tuple[str, ...] = ()  # The tables that are `MemoryLayer`s.
 
     @property
     def num_stages(self) -> int:
@@ -81,6 +87,7 @@ class Manifest:
             "tables": {path: spec.to_json() for path, spec in self.tables.items()},
             "reads": listed(self.reads),
             "encoding": self.encoding,
+            "caches": list(self.caches),
         }
 
     @classmethod
@@ -96,6 +103,7 @@ class Manifest:
             {path: TableSpec.from_json(spec) for path, spec in stored["tables"].items()},
             tuple(Read(**read) for read in stored["reads"]),
             stored["encoding"],
+            tuple(stored.get("caches", ())),
         )
 
 
@@ -103,15 +111,22 @@ class Artifact:
     """A published model on disk, whose parts are read and verified when asked for."""
 
     def __init__(self, path: str | Path) -> None:
-        self._folder = storage.Folder(path, FORMAT, VERSION)
-        self.path = self._folder.path
+        self.folder = storage.Folder(path, FORMAT, VERSION)
+        self.path = self.folder.path
         with storage.blaming(path):
-            self.manifest = Manifest.from_json(self._folder.about)
-            stream = self._folder.about.get("stream")
+            self.manifest = Manifest.from_json(self.folder.about)
+            stream = self.folder.about.get("stream")
             self.stream = Stream.from_json(stream) if stream else None
 
+    @property
+    def lineage(self) -> str:
+        """Equal for artifacts whose rows go together: those of one epoch, or copies of one."""
+        if self.stream:
+            return f"epoch {self.stream.position.epoch}"
+        return f"crc32 {zlib.crc32((self.path / storage.MANIFEST).read_bytes())}"
+
     def function(self, name: str) -> export.Exported:
-        data = self._folder.read_file(name)
+        data = self.folder.read_file(name)
         with storage.blaming(self.path):
             return export.deserialize(bytearray(data))
 
@@ -129,7 +144,7 @@ class Artifact:
         for index, spec in enumerate(specs.values()):
             allocation.check_fits(spec)
             wanted |= {table_key(index, name): a for name, a in spec.abstract_arrays().items()}
-        arrays = self._folder.read_arrays(wanted)
+        arrays = self.folder.read_arrays(wanted)
         tables = {
             path: Table({name: arrays[table_key(i, name)] for name in spec.abstract_arrays()}, spec)
             for i, (path, spec) in enumerate(specs.items())

@@ -226,12 +226,10 @@ class Follower:
 
     def _load(self, stamp: _Stamp) -> None:
         source, log = artifact.Artifact(stamp.path), None
-        if source.stream:
-            named = source.stream.log
-            # An artifact that is followed by its own path stays as it is.
-            if stamp.path != self.run:
-                location = self._stream or (named if logs.is_url(named) else self.run / named)
-                log = logs.open_log(location, source.stream.position.epoch)
+        # An artifact that is followed by its own path stays as it is.
+        if source.stream and stamp.path != self.run:
+            location = self._stream or source.stream.location(self.run)
+            log = logs.open_log(location, source.stream.position.epoch)
         self._replica.load(source)
         if self._log:
             self._log.close()

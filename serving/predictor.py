@@ -47,7 +47,7 @@ class Predictor:
         functions = [source.function(name) for name in names]
         # `apply` donates the tables' arrays: other threads use `reading()`, not these.
         self.parameters, self.tables = source.load(implementation, mesh)
-        self._programs = _Programs(self.manifest, functions, self.parameters, self.tables)
+        self._programs = self._make_programs(functions)
         # Held only to dispatch: the device runs what was dispatched in order.
         self._lock: threading.Lock = replaces._lock if replaces else threading.Lock()
         if replaces and replaces._programs.identity == self._programs.identity:
@@ -125,8 +125,7 @@ class Predictor:
         count, pairs = self._count(arrays)
         starts = range(0, count, PADDED_SIZES[-1])
         calls = [self._prepare(arrays, i, min(count - i, PADDED_SIZES[-1]), pairs) for i in starts]
-        with self._lock:
-            results = [score(self.parameters, self.tables, batched) for score, batched in calls]
+        results = self._dispatch(calls)
         parts = [
             [
                 (output[:, 0] if pairs else output[0])[: count - i]
@@ -180,6 +179,14 @@ class Predictor:
         for patcher in self._programs.patchers.values():
             patcher.compile()
 
+    def _make_programs(self, functions: Sequence[export.Exported]) -> Programs:
+        return Programs(self.manifest, functions, self.parameters, self.tables)
+
+    def _dispatch(self, calls: Sequence[tuple[Any, list[np.ndarray]]]) -> list[Sequence[Array]]:
+        """The outputs of each pair of what `Programs.score` returned, and its inputs."""
+        with self._lock:
+            return [score(self.parameters, self.tables, batched) for score, batched in calls]
+
     def _count(self, arrays: Sequence[np.ndarray]) -> tuple[int, bool]:
         """The number of candidates, and whether each has a request of its own."""
         sizes = [(t, len(array)) for t, array in zip(self.manifest.inputs, arrays, strict=True)]
@@ -205,7 +212,7 @@ class Predictor:
         return self._programs.score(size, pairs), batched
 
 
-class _Programs:
+class Programs:
     """What is compiled for one model: ahead of time, so that no lock is held meanwhile."""
 
     def __init__(
@@ -232,8 +239,11 @@ class _Programs:
                 tensors.abstract(t, *((size, 1) if pairs else (1, 1 if t.per_request else size)))
                 for t in self._manifest.inputs
             ]
-            self._scores[size, pairs] = jax.jit(self._run).lower(*self._state, inputs).compile()
+            self._scores[size, pairs] = self._compile(inputs)
         return self._scores[size, pairs]
+
+    def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:
+        return jax.jit(self._run).lower(*self._state, inputs).compile()
 
     def _run(
         self, parameters: Sequence[Array], tables: dict[str, Table], inputs: Sequence[Array]

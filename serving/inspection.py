@@ -1,0 +1,180 @@
+"""Describes a run or an artifact, reading no more of its tables than the question needs."""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmemlayer import storage
+from jmemlayer.deltas import logs, message
+from jmemlayer.geometry import FIRST_TAG
+from jmemlayer.ids import Int64, int64
+from jmemlayer.serving import artifact
+from jmemlayer.serving.cells import CellError
+from jmemlayer.serving.follower import Follower
+from jmemlayer.serving.id_rules import required_ids
+from jmemlayer.serving.server.buckets import Buckets, patch, shard_slots
+from jmemlayer.spec import SIZE
+
+
+def inspect(
+    run: str | Path, id: int | str | None = None, stream: str | Path | None = None
+) -> dict[str, Any]:
+    """Versions, snapshots, the newest one's model and tables, and the log; as JSON values.
+
+    Args:
+        run: A run's folder, or an artifact.
+        id: Adds what each table stores for it, as of the log's end. The ID rules apply.
+        stream: That of `Follower`.
+    """
+    newest, opened, snapshots = artifact.find(run), [], []
+    for path in artifact.snapshots(run) or [newest]:
+        try:
+            opened.append(artifact.Artifact(path))
+            snapshots.append(_snapshot(opened[-1]))
+        except (storage.FormatError, FileNotFoundError) as error:
+            snapshots.append({"path": str(path), "error": str(error)})
+    if not opened:
+        raise storage.FormatError(snapshots[-1]["error"])
+    source = opened[-1]
+    report: dict[str, Any] = {
+        "versions": {
+            "jmemlayer": importlib.metadata.version("jmemlayer"),
+            "artifact_format": artifact.VERSION,
+            "delta_format": message.VERSION,
+        },
+        "snapshots": snapshots,
+        "model": _model(source.manifest),
+        "tables": _tables(source),
+        "log": None if newest == Path(run) else _log(Path(run), source.stream, stream),
+    }
+    if id is not None:
+        head = (report["log"] or {}).get("head") or 0
+        report["id"] = _stored(run, id, stream, head)
+    return report
+
+
+def _snapshot(source: artifact.Artifact) -> dict[str, Any]:
+    stream = source.stream
+    taken_at = stream.created_at if stream else (source.path / storage.MANIFEST).stat().st_mtime
+    return {
+        "path": str(source.path),
+        "bytes": sum(file.stat().st_size for file in source.path.rglob("*") if file.is_file()),
+        "age_seconds": round(time.time() - taken_at, 1),
+        **(stream.position._asdict() if stream else {}),
+    }
+
+
+def _model(manifest: artifact.Manifest) -> dict[str, Any]:
+    def listed(tensors: tuple[artifact.Tensor, ...]) -> dict[str, str]:
+        return {
+            t.name: f"{t.dtype}[{', '.join(map(str, (1 if t.per_request else 'n', *t.shape)))}]"
+            for t in tensors
+        }
+
+    return {
+        "inputs": listed(manifest.inputs),
+        "outputs": listed(manifest.outputs),
+        "labels": manifest.encoding and manifest.encoding["labels"],
+        "dense_parameters": sum(int(np.prod(p.shape)) for p in manifest.parameters),
+    }
+
+
+def _tables(source: artifact.Artifact) -> dict[str, Any]:
+    specs = source.manifest.tables
+    keys = [artifact.table_key(i, spec.counters_name) for i, spec in enumerate(specs.values())]
+    counters = source.folder.read_arrays(dict.fromkeys(keys, jax.ShapeDtypeStruct((3,), np.uint32)))
+    sizes = [int(np.asarray(counters[key])[SIZE]) for key in keys]
+    return {
+        path: {
+            "capacity": spec.geometry.capacity,
+            "ids": size,
+            "occupancy": round(size / spec.geometry.capacity, 4),
+            "dim": spec.dim,
+            "num_features": spec.num_features,
+            "bytes": spec.shard_bytes,
+            **dataclasses.asdict(spec.geometry),
+        }
+        for (path, spec), size in zip(specs.items(), sizes, strict=True)
+    }
+
+
+def _log(
+    run: Path, stream: artifact.Stream | None, location: str | Path | None
+) -> dict[str, Any] | None:
+    if stream is None:
+        return None
+    log = logs.open_log(location or stream.location(run), stream.position.epoch)
+    with contextlib.closing(log):
+        try:
+            head = max(log.head(), stream.position.sequence)
+        except Exception as error:  # Each kind of log has its own errors.
+            return {"location": stream.log, "error": str(error)}
+    lag = head - stream.position.sequence
+    return {"location": stream.log, "head": head, "snapshot_lag_messages": lag}
+
+
+def _stored(run: str | Path, id: int | str, stream: str | Path | None, head: int) -> dict[str, Any]:
+    try:
+        key = required_ids([str(id)]).keys
+    except CellError as error:
+        raise ValueError(error.cause) from None
+    replica = _OneId(int64(key))
+    with Follower(run, replica, stream=stream) as follower:
+        # A live trainer's log has no end, so this stops where that was at the start.
+        while follower.poll() and (at := follower.stats().position) and at.sequence < head:
+            pass
+        stats = follower.stats()
+    if stats.snapshot is None:
+        raise storage.FormatError(stats.last_error)
+    return {
+        "key": int(key[0]),
+        "snapshot": str(stats.snapshot),
+        "sequence": stats.position and stats.position.sequence,
+        "tables": replica.entries(),
+    }
+
+
+class _OneId:
+    """A `Replica` of the one bucket of each table in which an ID may live."""
+
+    def __init__(self, key: Int64) -> None:
+        self._key = key
+        self._buckets: dict[str, Buckets] = {}
+
+    def load(self, snapshot: artifact.Artifact) -> None:
+        buckets = {}
+        for path, spec in snapshot.manifest.tables.items():
+            geometry = spec.geometry
+            home = int(geometry.address(jnp.asarray(self._key.words))[0][0])
+            slots = shard_slots(geometry, home // geometry.bucket_size, geometry.num_buckets)
+            buckets[path] = Buckets(snapshot, path, slots, [column.name for column in spec.columns])
+        self._buckets = buckets
+
+    def apply(self, delta: message.Delta) -> None:
+        patch(self._buckets, delta)
+
+    def entries(self) -> dict[str, Any]:
+        return {path: self._entry(bucket) for path, bucket in self._buckets.items()}
+
+    def _entry(self, bucket: Buckets) -> dict[str, Any]:
+        stored = bucket.take(np.asarray(bucket.slots))
+        matches = (stored["tags"] >= FIRST_TAG) & (Int64(stored["keys"]) == self._key)
+        if not matches.any():
+            return {"found": False}
+        at = int(matches.argmax())
+        features = (
+            np.asarray(Int64(stored["features"][at])).tolist() if "features" in stored else []
+        )
+        return {
+            "found": True,
+            "slot": bucket.slots[at],
+            "features": features,
+            "row": (stored["rows"][at] * stored["scales"][at]).tolist(),
+        }

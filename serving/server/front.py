@@ -1,0 +1,152 @@
+"""A predictor that holds identities and features, and gets some tables' rows from shards."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, export
+from jax.sharding import Mesh
+
+from jmemlayer.deltas.message import Delta, Rows
+from jmemlayer.ids import Int64
+from jmemlayer.results import Lookup
+from jmemlayer.serving import artifact
+from jmemlayer.serving.predictor import Predictor, Programs
+from jmemlayer.serving.scoring import run_stages
+from jmemlayer.serving.server.rows import REMOTE_COLUMNS, remote_tables
+from jmemlayer.serving.server.shards import Fetched, Shards, Wanted
+from jmemlayer.spec import Column, TableSpec
+from jmemlayer.table import Table
+from jmemlayer.table_layer import miss
+
+
+@dataclasses.dataclass(frozen=True)
+class Identities(TableSpec):
+    """A table without its rows, which are therefore never read, allocated or patched."""
+
+    @property
+    def columns(self) -> tuple[Column, ...]:
+        return tuple(column for column in super().columns if column.name not in REMOTE_COLUMNS)
+
+
+class Front(Predictor):
+    """Scores in rounds: each finds the slots to fetch next, and the last scores.
+
+    Every round starts from the inputs again. So the last sees the front's tables at one moment,
+    and a row that was fetched for a key which a delta has since changed is a miss.
+    """
+
+    def __init__(
+        self,
+        source: artifact.Artifact,
+        shards: Shards,
+        tables: Sequence[str] = (),
+        mesh: Mesh | None = None,
+        replaces: Predictor | None = None,
+    ) -> None:
+        manifest, self._shards = source.manifest, shards
+        self._remote = remote_tables(manifest, tables)
+        specs = {path: Identities(**vars(manifest.tables[path])) for path in self._remote}
+        local = copy.copy(source)
+        local.manifest = dataclasses.replace(manifest, tables=manifest.tables | specs)
+        super().__init__(local, mesh=mesh, replaces=replaces)
+        shards.expect(source.lineage, self._remote[0], specs[self._remote[0]])
+
+    def apply(self, delta: Delta) -> None:
+        def without_rows(rows: Rows) -> Rows:
+            return Rows(
+                rows.slots, {k: v for k, v in rows.entries.items() if k not in REMOTE_COLUMNS}
+            )
+
+        tables = {p: without_rows(r) if p in self._remote else r for p, r in delta.tables.items()}
+        super().apply(delta._replace(tables=tables))
+
+    def _make_programs(self, functions: Sequence[export.Exported]) -> Programs:
+        return _Rounds(self.manifest, functions, self.parameters, self.tables)
+
+    def _dispatch(self, calls: Sequence[tuple[Any, list[np.ndarray]]]) -> list[Sequence[Array]]:
+        return [self._score_in_rounds(*call) for call in calls]
+
+    def _score_in_rounds(
+        self, programs: Sequence[Any], inputs: list[np.ndarray]
+    ) -> Sequence[Array]:
+        paths = (read.table for read in self.manifest.reads if read.table in self._remote)
+        fetched: list[Fetched] = []
+        for program in programs[:-1]:
+            with self.reading() as state:
+                located = program(*state, inputs, fetched)
+            fetched += self._shards.fetch(
+                [
+                    Wanted(path, self.manifest.tables[path], np.asarray(slots), np.asarray(keys))
+                    for (slots, keys), path in zip(located, paths, strict=False)
+                ]
+            )
+        with self.reading() as state:
+            return programs[-1](*state, inputs, fetched)
+
+
+class _Rounds(Programs):
+    """For each size, a program for each stage that reads remote rows, and one that scores."""
+
+    def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> list[Any]:
+        specs = self._manifest.tables
+        reads = [read for read in self._manifest.reads if isinstance(specs[read.table], Identities)]
+        programs: list[Any] = []
+        fetched: list[Fetched] = []
+        for stage in [*sorted({read.stage for read in reads}), None]:
+            dims = [specs[read.table].dim for read in reads if read.stage == stage]
+            lowered = jax.jit(functools.partial(self._round, len(dims))).lower(
+                *self._state, inputs, fetched
+            )
+            programs.append(lowered.compile())
+            for dim, (slots, _) in zip(dims, lowered.out_info if dims else (), strict=True):
+                fetched.append(_abstract_reply(slots.shape, dim))
+        return programs
+
+    def _round(
+        self,
+        next_reads: int,
+        parameters: Sequence[Array],
+        tables: dict[str, Table],
+        inputs: Sequence[Array],
+        fetched: Sequence[Fetched],
+    ) -> Any:
+        """The slots and keys of the `next_reads` remote reads; or, if none is left, the outputs."""
+        replies, located = iter(fetched), []
+
+        def read(path: str, ids: Int64) -> Lookup:
+            table = tables[path]
+            if not isinstance(table.spec, Identities):
+                return table.read(ids)
+            if (reply := next(replies, None)) is not None:
+                return _join(table, ids, reply)
+            located.append((table.locate(ids), ids.words))
+            return miss(table.spec, ids.shape)
+
+        outputs = run_stages(self._manifest, self._functions, read, parameters, inputs)
+        return located[:next_reads] or outputs
+
+
+def _join(table: Table, ids: Int64, reply: Fetched) -> Lookup:
+    """What `Table.read` would return. An item without its row is a miss, features included."""
+    slots = table.locate(ids)
+    found = (slots >= 0) & reply.valid & (Int64(reply.keys) == ids)
+    rows = jnp.where(found[..., None], reply.codes.astype(jnp.float32) * reply.scales[..., None], 0)
+    features = miss(table.spec, ids.shape).features
+    if table.num_features:
+        features = Int64(table.take(jnp.where(found, slots, -1))["features"])
+    return Lookup(rows, found, features)
+
+
+def _abstract_reply(shape: tuple[int, ...], dim: int) -> Fetched:
+    return Fetched(
+        jax.ShapeDtypeStruct((*shape, dim), np.int8),
+        jax.ShapeDtypeStruct(shape, np.float32),
+        jax.ShapeDtypeStruct((*shape, 2), np.uint32),
+        jax.ShapeDtypeStruct(shape, np.bool_),
+    )

@@ -1,0 +1,106 @@
+"""The `ranker` model: from a request's tensors, through a predictor, to scores."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jmemlayer.serving import artifact
+from jmemlayer.serving.cells import CellError
+from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.id_rules import required_ids
+from jmemlayer.serving.live import PredictorReplica
+from jmemlayer.serving.predictor import Predictor
+from jmemlayer.serving.server.metrics import Metrics
+from jmemlayer.serving.server.protocol import (
+    BYTES,
+    DTYPES,
+    Port,
+    ProtocolError,
+    Request,
+    datatype_of,
+)
+from jmemlayer.serving.server.service import Answer, Model
+
+# A narrower integer or a float may have lost some of an ID's bits.
+_ID_DATATYPES = ("UINT64", BYTES)
+
+
+class RankerService(PredictorReplica[Predictor]):
+    """Serves what `open_predictor(snapshot, replaces=...)` returns."""
+
+    name = "ranker"
+
+    def __init__(self, open_predictor: Callable[..., Predictor], metrics: Metrics) -> None:
+        super().__init__(self._make_ready)
+        self._open_predictor, self._metrics = open_predictor, metrics
+        self.model: Model | None = None
+
+    def _make_ready(self, snapshot: artifact.Artifact, replaces: Predictor | None) -> Predictor:
+        predictor = self._open_predictor(snapshot, replaces=replaces)
+        manifest, encoding = predictor.manifest, predictor.encoding
+        inputs = _column_ports(encoding) if encoding else [*map(_input_port, manifest.inputs)]
+        outputs = [Port(t.name, datatype_of(t.dtype), (-1, *t.shape)) for t in manifest.outputs]
+        predictor.warm_up()
+        if encoding:  # Arrow sets its kernels up on first use.
+            encoding.encode({name: ["a"] for name in encoding.columns})
+        self.model = Model(inputs, outputs, functools.partial(self._infer, predictor))
+        return predictor
+
+    def _infer(self, predictor: Predictor, request: Request) -> Answer:
+        _check_candidates(request.inputs, predictor)
+        encode = predictor.encoding.encode if predictor.encoding else _parse_text_ids
+        try:
+            inputs = encode(request.inputs)
+        except ValueError as error:
+            raise ProtocolError(str(error)) from None
+        scored = predictor.predict(inputs)
+        outputs = scored if predictor.manifest.returns_dict else {"scores": scored}
+        self._metrics.note_scores(outputs)
+        return outputs, {}
+
+
+def _column_ports(encoding: Encoding) -> list[Port]:
+    def shape(name: str) -> tuple[int]:
+        return (1,) if name in encoding.per_request else (-1,)
+
+    def of_feature(feature: Feature) -> Port:
+        usual = {"number": "FP32", "integer": "INT64"}.get(feature.kind, BYTES)
+        others = tuple(name for name in DTYPES if name not in (usual, "FP16", "BF16"))
+        return Port(feature.name, usual, shape(feature.name), others, optional=True)
+
+    ids = [
+        Port(name, "INT64", shape(name), _ID_DATATYPES) for name in (encoding.user, encoding.item)
+    ]
+    return [*ids, *map(of_feature, encoding.features)]
+
+
+def _input_port(tensor: artifact.Tensor) -> Port:
+    shape = (1 if tensor.per_request else -1, *tensor.shape)
+    others = _ID_DATATYPES if tensor.dtype == artifact.ID else ()
+    return Port(tensor.name, datatype_of(tensor.dtype), shape, others)
+
+
+def _check_candidates(inputs: Mapping[str, np.ndarray], predictor: Predictor) -> None:
+    if encoding := predictor.encoding:
+        names = [encoding.item, *(f.name for f in encoding.always_on if f.name in inputs)]
+    else:
+        names = [tensor.name for tensor in predictor.manifest.inputs if not tensor.per_request]
+    count = len(inputs[names[0]])
+    for name in names:
+        if len(inputs[name]) != count:
+            raise ProtocolError(
+                f"the input {name!r} has {len(inputs[name])} rows, but {names[0]!r} has {count}"
+            )
+
+
+def _parse_text_ids(inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    parsed = dict(inputs)
+    for name, array in inputs.items():
+        if array.dtype == object:
+            try:
+                parsed[name] = required_ids(array.ravel()).keys.reshape(array.shape)
+            except CellError as error:
+                raise CellError(error.cause, error.row, name) from None
+    return parsed
