@@ -1,4 +1,4 @@
-"""`train` beside its jitted steps alone, its memory, and the encoding of one request.
+"""`train` beside its jitted steps alone, its memory, streaming's cost, and a request's encoding.
 
 pytest benchmarks/test_train.py --benchmark-json=train.json   # ratios and memory: extra_info
 JMEMLAYER_EVENTS=1000000,10000000 pytest benchmarks/test_train.py -k train_on
@@ -8,17 +8,19 @@ import os
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
+from jmemlayer import serving
 from jmemlayer.serving.encoding import Encoding, Feature
 from jmemlayer.trainers.batches import Dispatches
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.synthetic import Feed
-from jmemlayer.trainers.train import build_trainer
+from jmemlayer.trainers.train import build_trainer, train
 
 EVENTS = [int(size) for size in os.environ.get("JMEMLAYER_EVENTS", "1000000").split(",")]
 # The peak is read from /proc, since getrusage would count the parent's memory before exec.
@@ -33,7 +35,7 @@ main()
 def run_command(data, out):
     """Returns the peak resident memory in MiB."""
     flags = "--user user_id --item item_id --time time_ms --label click --label like"
-    flags += " --context device --always-on author_id"
+    flags += " --context device --always-on author_id --item-time published_ms"
     files = [data.events, "--items", data.items, "--out", out]
     command = [sys.executable, "-c", COMMAND, "train", *flags.split(), *files]
     printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
@@ -63,6 +65,26 @@ def test_train_on_a_feed(benchmark, tmp_path, tmp_path_factory, events):
     benchmark.extra_info.update(
         peak_mib=peak, steps_seconds=steps, ratio_to_steps=benchmark.stats["mean"] / steps
     )
+
+
+def events_per_second(data, out):
+    """Between the first dispatch and the last, which leaves out reading and compiling."""
+    marks = []
+
+    def progress(stage, done, total):
+        if stage == "Training" and done:
+            marks.append((time.perf_counter(), done))
+
+    train(data, Settings(), out, progress, devices=1)
+    return sum(done for _, done in marks[1:]) / (marks[-1][0] - marks[0][0])
+
+
+def test_the_cost_of_streaming(benchmark, tmp_path):
+    data = Feed(EVENTS[0], users=100_000, items=100_000, authors=5_000).write(tmp_path)
+    streamed = benchmark.pedantic(events_per_second, (data, tmp_path / "streamed"), rounds=1)
+    with mock.patch.object(serving, "Streamer"):  # No layer is hooked, and nothing is published.
+        alone = events_per_second(data, tmp_path / "alone")
+    benchmark.extra_info.update(streamed=streamed, alone=alone, cost=1 - streamed / alone)
 
 
 @pytest.mark.parametrize("form", ["integers", "digits", "text"])

@@ -42,7 +42,7 @@ def progress_bar() -> Iterator[Progress]:
             for task in bar.task_ids:
                 bar.remove_task(task)
             tasks[stage] = bar.add_task(stage, total=total)
-            if bar.disable and total is not None:
+            if bar.disable and stage != "Reading":
                 say(f"{stage}...", stderr)
         bar.advance(tasks[stage], done)
 
@@ -59,10 +59,11 @@ def show_table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:
     stdout.print(table)
 
 
-def show_result(result: Result) -> None:
-    metrics = result.metrics
+def show_result(result: Result, whole: bool = False) -> None:
+    """`whole` says that the figures cover all the events."""
+    metrics, span = result.metrics, "all of them" if whole else "the second half"
     say(
-        f"Trained on {metrics['events']:,} events. Over the second half, coverage is "
+        f"Trained on {metrics['events']:,} events. Over {span}, coverage is "
         f"{metrics['coverage']:.2%} and the cache's hit rate {metrics['hit_rate']:.2%}."
     )
     keys = ("rate", "train_ne", "served_ne", "gap_percent")

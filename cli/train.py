@@ -1,5 +1,7 @@
 """The `demo` and `train` commands."""
 
+import signal
+import statistics
 from pathlib import Path
 from typing import Annotated
 
@@ -15,7 +17,7 @@ app = typer.Typer()
 def demo(
     out: Annotated[Path | None, option("DIR", "Keep the run in this folder.")] = None,
 ) -> None:
-    """Train, publish and score on a synthetic feed. It needs no files."""
+    """Train, publish and score on a synthetic feed, then serve it live. It needs no files."""
     from jmemlayer.trainers.demo import run_demo
 
     display.say("The data is synthetic: a generated feed with arriving items, authors and drift.")
@@ -24,6 +26,13 @@ def demo(
     display.show_result(shown.result)
     display.say("One request. Brand-new items miss the cache, and are scored from their author:")
     display.show_table(list(shown.candidates[0]), (row.values() for row in shown.candidates))
+    display.say("Live: a trainer follows a growing catalogue, and another process serves it.")
+    display.show_table(list(shown.arrivals[0]), (row.values() for row in shown.arrivals))
+    seconds = [row["seconds"] for row in shown.arrivals]
+    display.say(
+        "Time to serve, from a new line in the catalogue's file to a cache hit: "
+        f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s."
+    )
     if out:
         display.say(f"The run is in {out}.")
 
@@ -35,21 +44,35 @@ def train(
     item: options.Item,
     time: options.Time,
     label: options.Labels,
-    out: Annotated[Path, option("DIR", "A new or empty folder for the run.")],
+    out: Annotated[Path, option("DIR", "A new or empty folder, or an unfinished run's.")],
     context: options.Context = None,
     items: options.Items = None,
     item_time: options.ItemTime = None,
+    retire_time: options.RetireTime = None,
     always_on: options.AlwaysOn = None,
     users: options.Users = None,
     capacity: options.Capacity = None,
     dim: options.Dim = None,
     batch_size: options.BatchSize = None,
     config: options.Config = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Read events and items as they grow, until stopped.")
+    ] = False,
+    stream: Annotated[
+        str | None, option("URL", "redis://... or a folder for deltas [DIR/log].")
+    ] = None,
+    devices: Annotated[int | None, option("N", "Local devices to use [all].")] = None,
+    coordinator: Annotated[str | None, option("HOST:PORT", "The address of process 0.")] = None,
+    num_processes: Annotated[int | None, option("N", "Processes in the job.")] = None,
+    process_id: Annotated[int | None, option("N", "This one's number, from 0.")] = None,
 ) -> None:
-    """Train the reference ranker on a log, in time order, and publish it."""
+    """Train the reference ranker on a log, and publish it as it goes.
+
+    The same command resumes a run that was stopped or killed.
+    """
+    from jmemlayer.trainers import cluster
     from jmemlayer.trainers.config import Data, Settings
     from jmemlayer.trainers.labels import parse_labels
-    from jmemlayer.trainers.train import train as run_training
 
     with one_line_errors(), display.progress_bar() as progress:
         data = Data(
@@ -63,8 +86,24 @@ def train(
             items=items,
             users=users,
             item_time=item_time,
+            retire_time=retire_time,
+            follow=follow,
         )
         settings = Settings.load(config, capacity=capacity, dim=dim, batch_size=batch_size)
-        result = run_training(data, settings, out, progress)
-    display.show_result(result)
-    display.say(f"The run is in {out}.")
+        cluster.join(coordinator, num_processes, process_id)  # Before anything starts JAX.
+        from jmemlayer.trainers.train import Interrupted
+        from jmemlayer.trainers.train import train as run_training
+
+        stopped_by: int = signal.SIGTERM  # If it was another process that got the signal.
+        try:
+            result = run_training(data, settings, out, progress, stream=stream, devices=devices)
+        except Interrupted as interruption:
+            result, stopped_by = interruption.result, interruption.signal
+    finished, trained = result.metrics["finished"], result.metrics["events"]
+    if cluster.is_first():
+        if finished or follow:
+            display.show_result(result, whole=follow)
+        saved = f"Saved in {out} after {trained:,} events. The same command resumes."
+        display.say(f"The run is in {out}." if finished else saved)
+    if not (finished or follow):  # A followed run has no other way to end, so it has not failed.
+        raise typer.Exit(128 + stopped_by)

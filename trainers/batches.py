@@ -57,7 +57,8 @@ class Share(NamedTuple):
 class Steps(NamedTuple):
     batches: StepBatch  # Stacked; only this process's share.
     retired: np.ndarray  # The keys of items to delete afterwards.
-    pool_rows: np.ndarray  # int[steps]: the items that the pool gave to each.
+    events: int
+    pool_rows: np.ndarray  # For each step that is not padding, the items that the pool gave.
 
 
 class Batcher:
@@ -80,15 +81,36 @@ class Batcher:
         self._user_pool = Pool(users.arrival)
         self._credit = self._max_credit = _EVENTS_PER_CREDIT * (capacity // _SLOTS_PER_CREDIT)
 
-    def stack(self, events: Events, steps: int) -> Steps:
+    def stack(self, events: Events, steps: int, until: int | None = None) -> Steps:
         """A step that is left with no events is all padding, its pool too, unless it is the first.
 
-        A step's time is that of its first event, so no item is cached before it exists.
+        A step's time is that of its first event, so no item is cached before it exists. Items
+        that retire by the time `until` are retired as well.
         """
         places = np.arange(steps * self._batch_size).reshape(steps, -1)
         places[places >= len(events)] = -1
         item_rows, background, user_rows, retired = self._turns(events, places)
-        pool_rows = (item_rows >= 0).sum(axis=1)
+        if until is not None:
+            retired = np.append(retired, self.pool.turn(until, 0).retired)
+        pool_rows = (item_rows >= 0).sum(axis=1)[: max(1, -(-len(events) // self._batch_size))]
+        batches = self._lay_out(events, places, item_rows, background, user_rows)
+        return Steps(batches, self._retired_keys(retired, events), len(events), pool_rows)
+
+    def dummy(self) -> StepBatch:
+        """One step of padding, which changes no parameter, optimizer state or row."""
+        served = (*self._items.served, *self._users.served)
+        names = [f.name for f in self._encoding.features if f.name not in served]
+        events = Events.empty(len(self._encoding.labels), names)
+        return self._lay_out(events, np.full((1, self._batch_size), -1), *self._no_turns(1))
+
+    def _lay_out(
+        self,
+        events: Events,
+        places: np.ndarray,
+        item_rows: np.ndarray,
+        background: np.ndarray,
+        user_rows: np.ndarray,
+    ) -> StepBatch:
         background = self._share.of(background) >= 0
         places, item_rows, user_rows = map(self._share.of, (places, item_rows, user_rows))
         mask = places >= 0
@@ -121,8 +143,7 @@ class Batcher:
         users = None
         if self._users.features:
             users = tower(self._users, mine.user, user_rows, user_rows >= 0)
-        batches = StepBatch(inputs, stacked(mine.labels), mask, items, users)
-        return Steps(batches, self._retired_keys(retired, events), pool_rows)
+        return StepBatch(inputs, stacked(mine.labels), mask, items, users)
 
     def get_state(self) -> dict[str, np.ndarray]:
         pools = {"items": self.pool, "users": self._user_pool}
@@ -134,12 +155,13 @@ class Batcher:
             pool.set_state({key: state[f"{name}.{key}"] for key in pool.get_state()})
         self._credit = int(state["credit"])
 
+    def _no_turns(self, steps: int) -> list[np.ndarray]:
+        catalogues = (self._items, self._items, self._users)
+        return [np.full((steps, c.turn_size(self._batch_size)), -1) for c in catalogues]
+
     def _turns(self, events: Events, places: np.ndarray) -> tuple[np.ndarray, ...]:
         """By step, the items' rows, those of them in the background, and the users' rows."""
-        items, background, users = (
-            np.full((len(places), catalogue.turn_size(self._batch_size)), -1)
-            for catalogue in (self._items, self._items, self._users)
-        )
+        items, background, users = self._no_turns(len(places))
         retired = []
         for step, count in enumerate((places >= 0).sum(axis=1).tolist()):
             if step and not count:
@@ -178,7 +200,7 @@ class Dispatches:
         self._batch_size = batch_size
         self._steps = steps_per_dispatch(len(corpus.log), batch_size)
         self._events = self._steps * batch_size
-        self._rewind()
+        self._batcher, self._next = self._new_batcher(), 0
 
     def __len__(self) -> int:
         return -(-len(self._corpus.log) // self._events)
@@ -187,7 +209,7 @@ class Dispatches:
         if not 0 <= index < len(self):
             raise IndexError(index)
         if index < self._next:
-            self._rewind()
+            self._batcher, self._next = self._new_batcher(), 0
         for at in range(self._next, index + 1):
             events = self._corpus.log.read(at * self._events, (at + 1) * self._events)
             steps = self._batcher.stack(events, self._steps)
@@ -198,20 +220,23 @@ class Dispatches:
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
         return grain.MapDataset.source(self).to_iter_dataset(options)
 
-    def _rewind(self) -> None:
-        corpus, self._next = self._corpus, 0
+    def _new_batcher(self) -> Batcher:
+        corpus = self._corpus
         start, capacity = int(corpus.log.read(0, 1).time[0]), 2 * corpus.counts.items
-        self._batcher = Batcher(
+        return Batcher(
             corpus.encoding, corpus.items, corpus.users, self._batch_size, start, capacity
         )
 
 
-def sweep(catalogue: Catalogue, batch_size: int) -> Iterator[TowerBatch]:
-    """The whole catalogue once, in batches of one shape."""
-    for start in range(0, len(catalogue), batch_size):
-        rows = np.arange(start, start + batch_size)
-        mask = rows < len(catalogue)
-        rows = np.where(mask, rows, 0)
+def sweep(
+    catalogue: Catalogue, batch_size: int, only: np.ndarray | None = None
+) -> Iterator[TowerBatch]:
+    """The whole catalogue once, or `only` these rows, in batches of one shape."""
+    wanted = np.arange(len(catalogue)) if only is None else only
+    for start in range(0, len(wanted), batch_size):
+        rows = wanted[start : start + batch_size]
+        mask = np.arange(batch_size) < len(rows)
+        rows = np.pad(rows, (0, batch_size - len(rows)))
         yield _tower_batch(catalogue, catalogue.keys[rows], rows, mask, pool=np.ones_like(mask))
 
 

@@ -56,7 +56,7 @@ def feature_names(
     return [name for name in names if name not in others and settings.kind_of(name) != "ignore"]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Catalogue:
     """Held in memory, as the tables that it fills are. `Catalogue()` stands for no file."""
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
@@ -12,8 +12,10 @@ from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import Label
 
 COLUMN_KINDS = (*get_args(Kind), "ignore")
+_PACING = ("timeout", "checkpoint_interval")
 _INTEGER_RANGES = {
     "capacity": (1, 2**30),
+    "embedding_capacity": (1, 2**30),
     "dim": (1, 4096),
     "batch_size": (1, 2**20),
     "seed": (0, 2**30),
@@ -22,21 +24,29 @@ _INTEGER_RANGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """The files, and the role of each column. A path may be a file, a folder or a glob."""
+    """The sources, and the role of each column.
 
-    events: Path
+    A source is the path of a file, a folder or a glob; or a grain dataset or other iterable whose
+    elements are records (dicts of values), dicts of columns or Arrow tables.
+    """
+
+    events: Path | Iterable[Any]
     user: str
     item: str
     time: str
     labels: tuple[Label, ...]
     context: tuple[str, ...] = ()
     always_on: tuple[str, ...] = ()
-    items: Path | None = None
-    users: Path | None = None
+    items: Path | Iterable[Any] | None = None
+    users: Path | Iterable[Any] | None = None
     item_time: str | None = None  # The column of `items` that says when each one arrives.
     retire_time: str | None = None  # The one that says when it leaves.
+    follow: bool = False  # Events and items are read as they arrive, and need never end.
 
     def __post_init__(self) -> None:
+        for role in ("events", "items", "users"):
+            if isinstance(source := getattr(self, role), str):
+                object.__setattr__(self, role, Path(source))
         if (self.item_time or self.retire_time) and self.items is None:
             raise InputError("--item-time and --retire-time name columns of --items: give that too")
         inputs = [self.user, self.item, *self.context, *self.always_on]
@@ -62,13 +72,16 @@ class Settings:
     embedding_learning_rate: float = 0.1  # Adagrad, for the embedding tables.
     seed: int = 0
     columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Overrides of kinds.
+    embedding_capacity: int | None = None  # Rows of each embedding table. None as for `capacity`.
+    timeout: float = 0.1  # Seconds for which a step waits for a followed source.
+    checkpoint_interval: float = 60.0  # In seconds.
 
     def __post_init__(self) -> None:
         for name, (low, high) in _INTEGER_RANGES.items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not low <= value <= high):
                 raise InputError(f"{name} must be an integer from {low} to {high:,}, not {value!r}")
-        for name in ("learning_rate", "embedding_learning_rate"):
+        for name in ("learning_rate", "embedding_learning_rate", *_PACING):
             value = getattr(self, name)
             if type(value) not in (int, float) or not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, not {value!r}")
@@ -92,6 +105,11 @@ class Settings:
             except ValueError as error:
                 raise InputError(f"{file}: {error}") from None
         return dataclasses.replace(settings, **{k: v for k, v in flags.items() if v is not None})
+
+    def deciding(self) -> dict[str, Any]:
+        """Those that cannot change when a run is resumed."""
+        settings = {k: v for k, v in vars(self).items() if k not in _PACING}
+        return settings | {"columns": dict(self.columns)}
 
     def kind_of(self, column: str) -> str | None:
         kinds = {canonical_name(name): kind for name, kind in self.columns.items()}

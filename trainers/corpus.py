@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from jmemlayer.trainers.events import EventLog, EventParser, required_columns
 from jmemlayer.trainers.features import count_tokens, fit_feature, sample_stride
 from jmemlayer.trainers.files import Source
 from jmemlayer.trainers.id_spaces import IdSpace
+from jmemlayer.trainers.python_sources import open_source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +43,13 @@ def open_corpus(
     data: Data, settings: Settings, scratch: Path, on_rows: Callable[[int], None] = lambda _: None
 ) -> Iterator[Corpus]:
     """Reads and checks all the files. Their sorted copy lives in the existing folder `scratch`."""
-    events = Source.open(data.events, required_columns(data))
+    events = open_source(data.events, "events", required_columns(data))
     lifetimes = Lifetimes(data.item_time, data.retire_time)
-    item_file = Source.open(data.items, [data.item, *lifetimes.columns]) if data.items else None
-    user_file = Source.open(data.users, [data.user]) if data.users else None
+    item_file = user_file = None
+    if data.items is not None:
+        item_file = open_source(data.items, "items", [data.item, *lifetimes.columns])
+    if data.users is not None:
+        user_file = open_source(data.users, "users", [data.user])
     sources = [source for source in (events, item_file, user_file) if source]
     served = (*data.context, *data.always_on)
     homes = {name: _home_of(name, sources) for name in (*served, *settings.columns)}
@@ -84,17 +88,22 @@ def open_corpus(
         user_count = _join(log.distinct_users(), users, user_file, data.user, notes)
         tower_tokens = sum(c.count_tokens(f.name) for c in (items, users) for f in c.features)
         tower_tokens += 0 if items.features else item_count
-        # A column of the items file differs between candidates, whichever flag named it.
-        context = [name for name in data.context if homes[name] is not item_file]
-        encoding = Encoding(
-            data.user,
-            data.item,
-            context=tuple(features[name] for name in context),
-            always_on=tuple(features[name] for name in served if name not in context),
-            labels=tuple(label.name for label in data.labels),
-        )
+        encoding = make_encoding(data, features, items.served)
         counts = Counts(item_count, user_count, feature_tokens, tower_tokens)
         yield Corpus(log, items, users, encoding, counts, tuple(notes))
+
+
+def make_encoding(data: Data, features: Mapping[str, Feature], of_items: Sequence[str]) -> Encoding:
+    # A column of the items file differs between candidates, whichever flag named it.
+    context = [name for name in data.context if name not in of_items]
+    always_on = [name for name in (*data.context, *data.always_on) if name not in context]
+    return Encoding(
+        data.user,
+        data.item,
+        context=tuple(features[name] for name in context),
+        always_on=tuple(features[name] for name in always_on),
+        labels=tuple(label.name for label in data.labels),
+    )
 
 
 def _home_of(name: str, sources: list[Source]) -> Source:

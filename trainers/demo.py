@@ -1,4 +1,4 @@
-"""Trains on a synthetic feed, publishes, and scores known and brand-new items."""
+"""Trains on a synthetic feed, publishes, scores known and brand-new items, then goes live."""
 
 import dataclasses
 import tempfile
@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from jmemlayer import serving
 from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.live_demo import run_live_demo
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import Progress, Result, quiet, train
 
@@ -20,6 +21,7 @@ class Demo:
     feed: Feed
     result: Result
     candidates: list[dict[str, Any]]  # One request's items, with `found` and a score a label.
+    arrivals: list[dict[str, Any]]  # What `run_live_demo` returns.
 
 
 def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
@@ -28,15 +30,20 @@ def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
     with tempfile.TemporaryDirectory(prefix="jmemlayer-demo-") as folder:
         data = feed.write(Path(folder))
         out = out or Path(folder) / "run"
-        result = train(data, Settings(), out, progress)
+        result = train(data, Settings(), out, progress, devices=1)
         predictor = serving.Predictor.load(out)
-        known = pq.read_table(data.items).slice(feed.items // 2, _SHOWN).to_pydict()
+        known = (
+            pq.read_table(Path(folder) / "items.parquet").slice(feed.items // 2, _SHOWN).to_pydict()
+        )
         # Each known item is followed by a brand-new one from the same author.
         items = [i for n, item in enumerate(known["item_id"]) for i in (item, feed.items + n)]
         authors = [author for author in known["author_id"] for _ in range(2)]
         request = {"user_id": [0], "device": ["phone"], "item_id": items, "author_id": authors}
         assert predictor.encoding is not None
         outputs = predictor.predict(predictor.encoding.encode(request))
+        progress("Training and serving live", 0, 1)
+        (live := Path(folder) / "live").mkdir()
+        arrivals = run_live_demo(live)
     candidates = [
         {"item_id": item, "author_id": author, "found": bool(found)}
         | dict(zip(predictor.encoding.labels, scores.tolist(), strict=True))
@@ -44,4 +51,4 @@ def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
             items, authors, outputs["found"], outputs["scores"], strict=True
         )
     ]
-    return Demo(feed, result, candidates)
+    return Demo(feed, result, candidates, arrivals)

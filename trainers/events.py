@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import xxhash
 
 from jmemlayer.serving import cells
 from jmemlayer.trainers.config import Data
@@ -18,6 +20,7 @@ from jmemlayer.trainers.id_spaces import IdSpace
 from jmemlayer.trainers.times import TimeReader
 
 _BLOCK_ROWS = 8192
+_NUMBERS = ("time", "user", "item", "labels")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +35,35 @@ class Events:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    @classmethod
+    def empty(cls, labels: int, features: Sequence[str]) -> "Events":
+        keys, text = np.zeros(0, np.int64), pa.array([], pa.string())
+        return cls(keys, keys, keys, np.zeros((0, labels), bool), dict.fromkeys(features, text))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Events"]) -> "Events":
+        numbers = (np.concatenate([getattr(part, name) for part in parts]) for name in _NUMBERS)
+        text = {
+            k: pa.concat_arrays([part.features[k] for part in parts]) for k in parts[0].features
+        }
+        return cls(**dict(zip(_NUMBERS, numbers, strict=True)), features=text)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        """The features are one Arrow record batch, as bytes."""
+        text = pa.record_batch(self.features).serialize()
+        numbers = {name: getattr(self, name) for name in _NUMBERS}
+        return numbers | {"features": np.frombuffer(text, np.uint8)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], features: Sequence[str]) -> "Events":
+        schema = pa.schema([(name, pa.string()) for name in features])
+        text = pa.ipc.read_record_batch(pa.py_buffer(arrays["features"]), schema)
+        return cls(**{k: arrays[k] for k in _NUMBERS}, features={k: text[k] for k in features})
+
+    def __getitem__(self, rows: slice) -> "Events":
+        features = {name: column[rows] for name, column in self.features.items()}
+        return Events(**{name: getattr(self, name)[rows] for name in _NUMBERS}, features=features)
 
     def take(self, rows: np.ndarray) -> "Events":
         features = {name: column.take(rows) for name, column in self.features.items()}
@@ -112,6 +144,20 @@ class EventLog:
             labels=np.stack([cells.flags(rows[name]) for name in self._labels], axis=1),
             features={name: rows[stored] for name, stored in self._features.items()},
         )
+
+    def digest(self) -> str:
+        """Of the events in their order, whatever files they came from."""
+        digest = xxhash.xxh3_64()
+        for start in range(0, len(self), BATCH_ROWS):
+            events = self.read(start, start + BATCH_ROWS)
+            for name in _NUMBERS:
+                digest.update(getattr(events, name).tobytes())
+            for column in events.features.values():
+                text = column.fill_null("")
+                digest.update(pc.binary_length(text).to_numpy().tobytes())
+                whole = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "")
+                digest.update(whole[0].as_buffer())
+        return digest.hexdigest()
 
     def sample(self, feature: str, stride: int) -> pa.Array:
         """Every `stride`-th cell of a feature's column."""

@@ -17,6 +17,10 @@ BINS = 32
 # Every row pays for the longest list, so one that nobody declared is cut short.
 INFERRED_LIST_LENGTH = 16
 _NAMES_CODES = re.compile(r"(?i:(^|[\s_-])(id|tag|genre|code|category)s?$)|[a-z]I[dD]s?$")
+_NAMES_LISTS = re.compile(r"(?i)(^|[\s_-])(ids|tags|genres|codes|categories)$")
+_TELLING_CELLS = 1000
+_POWERS = 2.0 ** (np.arange(-20, 81) / 2)
+_OPEN_EDGES = tuple(np.concatenate([-_POWERS[::-1], [0], _POWERS]).astype(np.float32).tolist())
 
 
 def sample_stride(rows: int) -> int:
@@ -35,6 +39,29 @@ def fit_feature(name: str, sample: cells.Values, source: Source, declared: str |
     if kind == "category":
         return Feature(name, kind)
     return Feature(name, kind, edges=_edges(numbers))
+
+
+def fit_open_feature(
+    name: str, sample: cells.Values, source: Source, declared: str | None
+) -> Feature:
+    """`fit_feature` for a column that goes on, and of which there may be too little to judge."""
+    text = cells.as_feature_text(sample).drop_null()
+    if len(text) >= _TELLING_CELLS:
+        return fit_feature(name, text, source, declared)
+    kind = (
+        cast(Kind, declared)
+        if declared
+        else _infer_kind(name, text, cells.as_numbers(text), source)
+    )
+    if not declared and kind != "list":
+        if _NAMES_LISTS.search(name.strip()):
+            kind = "list"
+        elif not _NAMES_CODES.search(name.strip()) and (cells.as_numbers(text) % 1 > 0).sum() == 0:
+            kind = "integer"  # It has a token for the value, and a bin if that is a number.
+    if kind == "list":
+        longest = fit_feature(name, text, source, "list" if declared else None).length
+        return Feature(name, kind, length=max(longest, INFERRED_LIST_LENGTH))
+    return Feature(name, kind, edges=() if kind == "category" else _OPEN_EDGES)
 
 
 def _infer_kind(name: str, text: pa.Array, numbers: np.ndarray, source: Source) -> Kind:

@@ -5,7 +5,7 @@ import dataclasses
 import glob
 import io
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ MAX_RECORD_BYTES = 2_000_000
 _MAX_REJECTS = 100_000
 _SEPARATORS = (",", ";", "\t", "::", "|")
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
+_UNREAD = (".xlsx", ".xls", ".zip")
 _FORMATS = {
     **dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".dat"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
@@ -47,7 +48,7 @@ class Batch:
     """Rows of one file. Text formats give text, and Parquet its own types."""
 
     file: Path
-    first_row: int
+    first_row: int | None
     columns: pa.RecordBatch
 
 
@@ -69,8 +70,13 @@ class Part:
             raise InputError(f"{self.path}: column {name!r} appears {len(found)} times")
         return found[0] if found else None
 
-    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
-        """Every row that is not blank. A column that this file lacks is null."""
+    def batches(
+        self, names: Sequence[str], on_reject: Callable[[str, str], None] | None = None
+    ) -> Iterator[Batch]:
+        """Every row that is not blank. A column that this file lacks is null.
+
+        A malformed CSV row is an error, unless `on_reject` takes its cause and its text.
+        """
         aliases = [f"c{i}" for i in range(len(self.names))]
         selected = ("NULL::VARCHAR" if i is None else aliases[i] for i in map(self.find, names))
         options = "".join(f", {key} = ${key}" for key in self.options)
@@ -89,22 +95,28 @@ class Part:
                     held = Batch(self.path, first_row, columns.rename_columns(list(names)))
                     first_row += len(columns)
                 if self.function == "read_csv":
-                    self._check_rejects(database)
+                    self._check_rejects(database, on_reject)
                 if held:
                     yield held
             except (duckdb.Error, pa.ArrowException, OSError) as error:
                 raise _unreadable(self.path, error) from None
 
-    def _check_rejects(self, database: duckdb.DuckDBPyConnection) -> None:
+    def _check_rejects(
+        self, database: duckdb.DuckDBPyConnection, on_reject: Callable[[str, str], None] | None
+    ) -> None:
         rejects = database.execute(
-            r"""SELECT line, error_type, error_message FROM reject_errors
-            WHERE NOT regexp_full_match(csv_line, '[\s,;:|]*') OR (FROM reject_errors SELECT
-            count(*)) >= $limit ORDER BY line, error_message DESC LIMIT 1""",
+            r"""SELECT DISTINCT ON (line) line, error_type, error_message, left(csv_line, 1000),
+            (FROM reject_errors SELECT count(*)) >= $limit AS truncated FROM reject_errors
+            WHERE NOT regexp_full_match(csv_line, '[\s,;:|]*') OR truncated
+            ORDER BY line, error_message DESC""",
             {"limit": _MAX_REJECTS},
         ).fetchall()
-        for line, kind, message in rejects:
+        for line, kind, message, text, truncated in rejects:
             cause = "is not UTF-8 text: save it as UTF-8" if "ENCODING" in kind else message
-            raise InputError(f"{self.path}: line {line}: {' '.join(cause.split())}")
+            cause = " ".join(cause.split())
+            if on_reject is None or truncated:
+                raise InputError(f"{self.path}: line {line}: {cause}")
+            on_reject(cause, text.strip())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,11 +127,19 @@ class Source:
     parts: tuple[Part, ...]
 
     @classmethod
-    def open(cls, path: Path, required: Sequence[str]) -> "Source":
-        files = _list_files(path)
+    def open(cls, path: Path, required: Sequence[str], root: Path | None = None) -> "Source":
+        """`root` is the folder or glob in which `path` was found, if any."""
+        files = find_files(path)
+        if not files:
+            raise InputError(f"{path}: {'holds no files' if path.is_dir() else 'no such file'}")
         if len(files) > 1:  # Distributed jobs leave empty parts.
             files = [file for file in files if file.stat().st_size] or files
-        parts = tuple(_open_part(file, required, partitioned=file != path) for file in files)
+        alone = (root or path).absolute()
+        parts = tuple(_open_part(file, required, file.absolute() != alone) for file in files)
+        return cls.of_parts(path, parts, required)
+
+    @classmethod
+    def of_parts(cls, path: Path, parts: tuple[Part, ...], required: Sequence[str]) -> "Source":
         for part, name in itertools.product(parts, required):
             if part.find(name) is None:
                 shown = ", ".join(repr(n[:40]) for n in part.names[:40])
@@ -145,7 +165,7 @@ class Source:
             yield from part.batches(names)
 
 
-def _list_files(path: Path) -> list[Path]:
+def find_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
@@ -160,10 +180,17 @@ def _list_files(path: Path) -> list[Path]:
     else:
         files = [Path(file) for file in glob.glob(str(path), recursive=True)]  # noqa: PTH207
         files = [file for file in files if file.name[0] not in "._"]
-    files = sorted(file for file in files if file.is_file())
-    if not files:
-        raise InputError(f"{path}: {'holds no files' if path.is_dir() else 'no such file'}")
-    return files
+    return sorted(file for file in files if file.is_file())
+
+
+def is_plain_text(path: Path) -> bool:
+    """Whether a part of the file can be read without the rest."""
+    suffix = path.suffix.lower()
+    return suffix not in (*_COMPRESSIONS, *_UNREAD) and _FORMATS.get(suffix) != "parquet"
+
+
+def is_csv(path: Path) -> bool:
+    return _FORMATS.get(path.suffix.lower(), "csv") == "csv"
 
 
 def literal_path(path: Path) -> str:
@@ -181,7 +208,7 @@ def _unreadable(path: Path, error: Exception) -> InputError:
 def _open_part(path: Path, required: Sequence[str], partitioned: bool) -> Part:
     compression = _COMPRESSIONS.get(path.suffix.lower())
     suffix = (path.with_suffix("") if compression else path).suffix.lower()
-    if suffix in (".xlsx", ".xls", ".zip"):
+    if suffix in _UNREAD:
         raise InputError(f"{path}: {suffix} files are not read: use CSV, Parquet or JSON Lines")
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty")
@@ -193,7 +220,7 @@ def _open_part(path: Path, required: Sequence[str], partitioned: bool) -> Part:
                 return _open_json(path, compression)
             case _:
                 return _open_csv(path, compression, required)
-    except UnicodeDecodeError:
+    except UnicodeError:
         raise InputError(f"{path}: is not UTF-8 text: save it as UTF-8") from None
     except (duckdb.Error, pa.ArrowException, csv.Error, OSError) as error:
         raise _unreadable(path, error) from None
@@ -228,11 +255,14 @@ def _open_json(path: Path, compression: str | None) -> Part:
 
 def _open_csv(path: Path, compression: str | None, required: Sequence[str]) -> Part:
     """DuckDB's own detection drops rows and rounds IDs without a word, so it is turned off."""
-    with io.TextIOWrapper(pa.input_stream(path, compression), encoding="utf-8-sig") as text:
+    with io.TextIOWrapper(
+        pa.input_stream(path, compression), encoding="utf-8-sig", errors="surrogateescape"
+    ) as text:
         lines = text.read(MAX_RECORD_BYTES).split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
     if not any(line.strip() for line in lines):
         raise InputError(f"{path}: the file is empty")
     number, separator, names = _find_header(lines, required)
+    "".join(names).encode()  # Raises for a header that is not UTF-8. DuckDB checks the rows.
     options = {
         "auto_detect": False,
         "header": False,

@@ -1,7 +1,7 @@
 """The figures of `metrics.json`, accumulated as predictions arrive."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +38,20 @@ class Scorecard:
         for entropies, rows in ((self._all, counted), (self._hits, counted & predictions.found)):
             entropies.add(labels[rows], losses[:, rows])
 
+    def get_state(self) -> dict[str, np.ndarray]:
+        counts = np.array([self.events, self._covered, self._all.count, self._hits.count])
+        both = (self._all, self._hits)
+        return {
+            "events": counts,
+            "positives": np.stack([entropies.positives for entropies in both]),
+            "losses": np.stack([entropies.losses for entropies in both]),
+        }
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.events, self._covered, self._all.count, self._hits.count = state["events"].tolist()
+        self._all.positives, self._hits.positives = state["positives"].copy()
+        self._all.losses, self._hits.losses = state["losses"].copy()
+
     def to_json(self) -> dict[str, Any]:
         counted = max(self._all.count, 1)
         return {
@@ -56,20 +70,20 @@ class Scorecard:
 class _Entropies:
     def __init__(self, labels: int) -> None:
         self.count = 0
-        self._positives = np.zeros(labels, np.int64)
-        self._losses = np.zeros((2, labels))  # Training, then served.
+        self.positives = np.zeros(labels, np.int64)
+        self.losses = np.zeros((2, labels))  # Training, then served.
 
     def add(self, labels: np.ndarray, losses: np.ndarray) -> None:
         self.count += len(labels)
-        self._positives += labels.sum(axis=0)
-        self._losses += losses.sum(axis=1)
+        self.positives += labels.sum(axis=0)
+        self.losses += losses.sum(axis=1)
 
     def to_json(self, label: int) -> dict[str, Any]:
         """NE is the log loss over that of predicting the label's rate, so a constant has none."""
-        rate = float(self._positives[label]) / max(self.count, 1)
+        rate = float(self.positives[label]) / max(self.count, 1)
         train = served = gap = None
         if 0 < rate < 1:
             baseline = -self.count * (rate * math.log(rate) + (1 - rate) * math.log(1 - rate))
-            train, served = (self._losses[:, label] / baseline).tolist()
+            train, served = (self.losses[:, label] / baseline).tolist()
             gap = 100 * (served - train) / train
         return {"rate": rate, "train_ne": train, "served_ne": served, "gap_percent": gap}

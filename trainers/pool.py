@@ -35,7 +35,7 @@ class Pool:
         self._arrival = np.array(arrival, np.int64)
         self._retirement = np.full(len(arrival), NEVER) if retirement is None else retirement.copy()
         self._next = 0
-        self._queue = self._retired = _NO_ROWS
+        self._queue = self._retired = self._times = self._planned = _NO_ROWS
         self._plan_all()
 
     @property

@@ -1,31 +1,36 @@
-"""Trains the reference ranker on a finite log, and publishes it."""
+"""Trains the reference ranker and publishes it as it goes, from the start or from a checkpoint."""
 
-import collections
 import contextlib
 import dataclasses
-import json
-from collections.abc import Callable, Iterator, Mapping
+import os
+import threading
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jmemlayer import serving
-from jmemlayer.trainers.batches import Dispatches, StepBatch, sweep
+from jmemlayer.deltas import logs
+from jmemlayer.trainers import cluster
+from jmemlayer.trainers.checkpoints import Checkpoint
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.corpus import Corpus, open_corpus
 from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.live_supply import LiveSupply
+from jmemlayer.trainers.loop import Loop, Tally
 from jmemlayer.trainers.metrics import Scorecard
-from jmemlayer.trainers.ranker import Capacities, Ranker, score
-from jmemlayer.trainers.run_folder import new_run
-from jmemlayer.trainers.steps import StepOutput, Trainer
+from jmemlayer.trainers.ranker import Ranker, score
+from jmemlayer.trainers.run_folder import RunFolder, open_run
+from jmemlayer.trainers.steps import Trainer
+from jmemlayer.trainers.stopping import deferring_signals
+from jmemlayer.trainers.supply import LogSupply, Supply
+from jmemlayer.trainers.template import Template
 
 # Called with a stage's name, the units just finished, and its total where that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
-
-_SWEEP_ROWS = 4096
-_RATE_EVENTS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,87 +39,186 @@ class Result:
     notes: tuple[str, ...]  # What the user should know about the run.
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, raised once the run has been saved."""
+
+    def __init__(self, signal: int, result: Result) -> None:
+        super().__init__("the run is saved, and the same call resumes it")
+        self.signal, self.result = signal, result
+
+
 def quiet(stage: str, done: int, total: int | None) -> None:
     """A `Progress` that shows nothing."""
 
 
-def train(data: Data, settings: Settings, out: Path, progress: Progress = quiet) -> Result:
-    """Writes `metrics.json` and a snapshot under `out`, or raises and writes nothing."""
-    with (
-        new_run(out) as run,
-        open_corpus(data, settings, run.scratch, lambda n: progress("Reading", n, None)) as corpus,
-    ):
-        trainer = build_trainer(corpus, settings)
-        progress("Training", 0, len(corpus.log))
-        lost: collections.Counter[str] = collections.Counter()
-        scorecard = Scorecard(corpus.encoding.labels, start=len(corpus.log) // 2)
-        for batch, output in _run_steps(trainer, Dispatches(corpus, settings.batch_size)):
-            predictions = jax.tree.map(lambda x, mask=batch.mask: x[mask], output.predictions)
-            if not np.isfinite(predictions.train_logits).all():
-                raise InputError("training diverged: lower the learning rates in --config")
-            scorecard.add(batch.labels[batch.mask], predictions)
-            lost.update(_totals(output.lost))
-            progress("Training", len(predictions.found), len(corpus.log))
+def train(
+    data: Data,
+    settings: Settings,
+    out: Path,
+    progress: Progress = quiet,
+    *,
+    stream: str | Path | None = None,
+    devices: int | None = None,
+    stop: threading.Event | None = None,
+) -> Result:
+    """Trains until the events end. Under `jax.distributed`, every process makes this call.
 
-        progress("Publishing", 0, 1)
-        for items in sweep(corpus.items, _SWEEP_ROWS):
-            lost.update(_totals(trainer.refresh(items, None)))
-        for users in sweep(corpus.users, _SWEEP_ROWS) if corpus.users.features else ():
-            lost.update(_totals(trainer.refresh(None, users)))
-        encoding = corpus.encoding
-        serving.publish(
-            run.snapshot(1),
-            trainer.ranker,
-            score,
-            encoding.encode({encoding.user: [0], encoding.item: [0, 1]}),
-            per_request=encoding.per_request,
-            encoding=encoding,
+    Args:
+        data, settings: They must be those of the unfinished run in `out`, if there is one.
+        out: The run's folder, which predictors can follow from the start.
+        progress: Is told of each stage.
+        stream: Where deltas go: a `redis://` URL or a folder. By default, `out/log`.
+        devices: How many of each process's devices to use. By default, all.
+        stop: Setting it saves the run and returns, with `metrics["finished"]` false.
+    """
+    _check_stream(stream)
+    mesh, flags, stop = (
+        cluster.make_mesh(devices),
+        _flags(data, settings),
+        stop or threading.Event(),
+    )
+    with contextlib.ExitStack() as stack:
+        run = stack.enter_context(open_run(Path(out)))
+        run.check(flags)
+        saved = Checkpoint.newest(run)
+        supply = stack.enter_context(_open_supply(data, settings, run, saved, mesh, stop, progress))
+        run.check(supply.identity)
+        trainer = _new_trainer(supply.template, settings, mesh)
+        tally = Tally(Scorecard(supply.template.encoding.labels, start=(supply.total or 0) // 2))
+        if saved:
+            saved.restore(trainer)
+            supply.batcher.set_state(cluster.under("batcher", saved.progress))
+            tally.set_state(cluster.under("tally", saved.progress))
+        cluster.from_first(lambda: run.begin(flags | supply.identity))
+
+        caught = stack.enter_context(deferring_signals())
+        streamer = _start_streaming(trainer, supply.template, run, stream)
+        stack.callback(streamer.abort)
+        if data.follow:  # Nothing that arrives should wait for the compiler.
+            trainer.compile(supply.batcher.dummy(), retiring=data.retire_time is not None)
+        stage = "Following" if data.follow else "Training"
+        progress(stage, tally.scorecard.events, supply.total)
+        loop = Loop(
+            supply,
+            trainer,
+            streamer,
+            tally,
+            run,
+            settings.checkpoint_interval,
+            has_pool=data.items is not None,
+            on_events=lambda events: progress(stage, events, supply.total),
         )
-        metrics = scorecard.to_json()
-        run.metrics.write_text(json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+        finished = loop.run(lambda: stop.is_set() or caught.number is not None)
+        progress("Publishing", 0, 1)
+        if finished:
+            loop.cache_everything()
+        streamer.close(trainer.state.model)
+        metrics = loop.metrics(finished)
+        if finished or data.follow:
+            cluster.from_first(lambda: run.write_metrics(metrics))
+        if finished:
+            cluster.from_first(run.finish)
         progress("Publishing", 1, 1)
-        return Result(metrics, (*corpus.notes, *_notes(corpus, settings, metrics, lost)))
+        result = Result(metrics, (*supply.notes(), *_notes(loop, metrics)))
+    if caught.number is not None:
+        raise Interrupted(caught.number, result)
+    return result
 
 
 def build_trainer(corpus: Corpus, settings: Settings) -> Trainer:
-    """A new ranker, with tables sized for the corpus."""
-    capacities = Capacities.fitting(corpus.counts, settings, bool(corpus.users.features))
-    # The starting rates come from the first half only, which the metrics leave out.
-    labels = corpus.log.read(0, _RATE_EVENTS).labels[: len(corpus.log) // 2]
-    rates = (labels.sum(axis=0) + 0.5) / (len(labels) + 1)
-    return Trainer(Ranker(corpus.encoding, capacities, settings, rates), settings)
+    """A new ranker on one device, with tables sized for the corpus."""
+    return _new_trainer(Template.of_corpus(corpus, settings), settings, None)
 
 
-def _run_steps(trainer: Trainer, source: Dispatches) -> Iterator[tuple[StepBatch, StepOutput]]:
-    """Yields each dispatch with its output, once the next one is under way."""
-    running = None
-    with contextlib.closing(iter(source.dataset())) as batches:
-        for batch in batches:
-            finished, running = running, (batch, trainer.train(batch))
-            if finished:
-                yield finished[0], jax.device_get(finished[1])
-    if running:
-        yield running[0], jax.device_get(running[1])
+def _new_trainer(template: Template, settings: Settings, mesh: Mesh | None) -> Trainer:
+    rates = np.array(template.rates)
+    return Trainer(Ranker(template.encoding, template.capacities, settings, rates, mesh), settings)
 
 
-def _totals(lost: Mapping[str, Any]) -> dict[str, int]:
-    return {table: int(np.sum(np.asarray(count))) for table, count in lost.items()}
+@contextlib.contextmanager
+def _open_supply(
+    data: Data,
+    settings: Settings,
+    run: RunFolder,
+    saved: Checkpoint | None,
+    mesh: Mesh | None,
+    stop: threading.Event,
+    progress: Progress,
+) -> Iterator[Supply]:
+    scratch, share = run.scratch / str(jax.process_index()), cluster.share_of(mesh)
+    scratch.mkdir()
+    state = cluster.under("supply", saved.progress) if saved else {}
+    if data.follow:
+        template = saved.template if saved else None
+        with contextlib.ExitStack() as stack:
+            yield LiveSupply(data, settings, run, share, template, state, stack, stop)
+        return
+    with open_corpus(data, settings, scratch, lambda n: progress("Reading", n, None)) as corpus:
+        template = saved.template if saved else Template.of_corpus(corpus, settings)
+        yield LogSupply(corpus, template, settings.batch_size, share, state)
 
 
-def _notes(
-    corpus: Corpus, settings: Settings, metrics: dict[str, Any], lost: Mapping[str, int]
-) -> Iterator[str]:
-    for table, count in lost.items():
-        if count and table == "item_memory" and settings.capacity:
-            enough = Capacities.fitting(corpus.counts, Settings(), False).item_memory
+def _check_stream(stream: str | Path | None) -> None:
+    try:
+        if stream is not None:
+            logs.open_log(stream, 0).close()
+    except (ValueError, ModuleNotFoundError) as error:
+        raise InputError(str(error)) from None
+
+
+def _start_streaming(
+    trainer: Trainer, template: Template, run: RunFolder, stream: str | Path | None
+) -> serving.Streamer:
+    encoding = template.encoding
+    example = encoding.encode({encoding.user: [0], encoding.item: [0, 1]})
+    with trainer.hooking() as ranker:
+        return serving.Streamer(
+            run.root,
+            ranker,
+            score,
+            example,
+            per_request=encoding.per_request,
+            encoding=encoding,
+            stream=stream,
+        )
+
+
+def _flags(data: Data, settings: Settings) -> dict[str, Any]:
+    """What decides the result, under the names that the user gave it. Finite files may move."""
+
+    def place(source: Any) -> str | None:
+        if isinstance(source, Path) and data.follow:
+            return os.path.abspath(source)  # noqa: PTH100 - a link may be pointed elsewhere
+        return None if source is None else "given"
+
+    columns = ("user", "item", "time", "context", "always_on", "item_time", "retire_time", "follow")
+    labels = [
+        f"{label.column}{label.comparison}{label.value}" if label.comparison else label.column
+        for label in data.labels
+    ]
+    return (
+        {f"--{name.replace('_', '-')}": getattr(data, name) for name in columns}
+        | {"--label": labels, "EVENTS": place(data.events), "--items": place(data.items)}
+        | {"--users": data.users is not None}
+        | settings.deciding()
+    )
+
+
+def _notes(loop: Loop, metrics: dict[str, Any]) -> Iterator[str]:
+    for table, count in loop.tally.lost.items():
+        if count and table == "item_memory":
             yield (
-                f"The item cache was too small for {corpus.counts.items:,} items: it evicted or "
-                f"refused {count:,} rows, and an item without one is scored from its always-on "
-                f"columns alone. --capacity {enough}, the default for this data, holds them all."
+                f"The item cache was too small: it evicted or refused {count:,} rows, and an item "
+                f"without one is scored from its always-on columns alone. {loop.supply.advice()}"
             )
         elif count:
-            yield f"The table {table} was too small: it evicted or refused {count:,} rows."
+            yield (
+                f"The table {table} was too small: it evicted or refused {count:,} rows. "
+                "Set embedding_capacity in --config."
+            )
+    if (stats := loop.streamer.stats()).errors:
+        yield f"Streaming met {stats.errors:,} errors. The last: {stats.last_error}"
     for name, figures in metrics["labels"].items():
-        if figures["served_ne"] is None:
+        if figures["served_ne"] is None and metrics["evaluated_events"]:
             value = "true" if figures["rate"] else "false"
-            yield f"Label {name!r} is {value} throughout the second half, so it has no NE."
+            yield f"Label {name!r} is {value} for all the evaluated events, so it has no NE."

@@ -28,14 +28,16 @@ def test_help_does_not_import_jax():
 def test_demo_then_score(tmp_path):
     shown = jmemlayer("demo --out", tmp_path / "run")
     assert shown.exit_code == 0
-    assert all(word in shown.stdout for word in ("synthetic", " yes ", " no "))
+    assert all(word in shown.stdout for word in ("synthetic", " yes ", " no ", "Time to serve"))
+    live = shown.stdout.partition("seconds")[2].splitlines()
+    assert sum(line.split()[1::2][:2] == ["no", "yes"] for line in live) == 8
     (tmp_path / "pairs.csv").write_text("user_id,item_id\n1,1\n1,new\n")
     header, *rows = jmemlayer("score", tmp_path / "run", tmp_path / "pairs.csv").stdout.splitlines()
     assert header == "user_id,item_id,found,click,like"
     assert [row.split(",")[:3] for row in rows] == [["1", "1", "1"], ["1", "new", "0"]]
 
 
-TRAIN = "train --user u --item i --time t --label y"
+TRAIN = "train --user u --item i --time t --label y --devices 1"
 
 
 @pytest.mark.parametrize(
@@ -47,6 +49,12 @@ TRAIN = "train --user u --item i --time t --label y"
         (f"{TRAIN} --out run log.csv --dim 0", "dim must be"),
         (f"{TRAIN} --out run log.csv --dim 4096 --capacity 1000000000", "bytes"),
         (f"{TRAIN} --out . log.csv", "exists and is not empty"),
+        (f"{TRAIN} --out run log.csv --item-time t", "columns of --items"),
+        (f"{TRAIN} --out run log.csv --stream kafka://x", "not kafka://"),
+        (f"{TRAIN} --out run log.csv --process-id 1", "need --coordinator"),
+        (f"{TRAIN} --out run absent.csv --follow", "absent.csv: no such file"),
+        (f"{TRAIN} --out run log.csv --follow --context x", "column 'x' is missing"),
+        (f"{TRAIN} --out run log.csv --follow --label z", "log.csv: column 'z' is missing"),
         ("score run log.csv", "run"),
     ],
 )
@@ -67,7 +75,8 @@ def test_kuairand_beats_logistic_regression(tmp_path, monkeypatch):
     result = jmemlayer(
         "train log_standard_4_22_to_5_08_pure.csv.gz --user user_id --item video_id --time time_ms"
         " --label is_click --label long_view --label is_like --context tab"
-        " --items video_features_basic_pure.csv.gz --always-on tag --always-on author_id --out",
+        " --items video_features_basic_pure.csv.gz --always-on tag --always-on author_id"
+        " --devices 1 --out",
         tmp_path,
     )
     assert result.exit_code == 0

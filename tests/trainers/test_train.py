@@ -60,7 +60,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(data):
     out = data.events.parent / "run"
-    assert train(data, SETTINGS, out).notes == ()
+    assert train(data, SETTINGS, out, devices=1).notes == ()
     return out
 
 
@@ -162,12 +162,12 @@ def test_served_figures_are_those_of_the_artifact_and_padding_trains_nothing(dat
 
 def test_a_cache_that_is_too_small_is_reported(data, tmp_path):
     data = dataclasses.replace(data, users=None)
-    result = train(data, dataclasses.replace(SETTINGS, capacity=64), tmp_path)
+    result = train(data, dataclasses.replace(SETTINGS, capacity=64), tmp_path, devices=1)
     assert result.metrics["coverage"] == 1
     assert result.metrics["hit_rate"] < 0.5
     (note,) = result.notes
-    assert "too small for 12,000 items" in note
-    assert "--capacity 24000" in note
+    assert "too small" in note
+    assert "--capacity 24000, the default for 12,000 items" in note
 
 
 @pytest.mark.skipif(not PUBLIC.exists(), reason="needs the public logs in ../shared/data")
@@ -182,6 +182,6 @@ def test_polis_beats_logistic_regression(tmp_path):
         always_on=("author-id",),
         items=folder / "comments.csv.gz",
     )
-    vote = train(data, Settings(), tmp_path).metrics["labels"]["vote"]
+    vote = train(data, Settings(), tmp_path, devices=1).metrics["labels"]["vote"]
     assert vote["served_ne"] < 0.8661
     assert abs(vote["gap_percent"]) < 0.5
