@@ -26,6 +26,7 @@ def compare(
     context: options.Context = None,
     items: options.Items = None,
     item_time: options.ItemTime = None,
+    retire_time: options.RetireTime = None,
     always_on: options.AlwaysOn = None,
     users: options.Users = None,
     capacity: options.Capacity = None,
@@ -64,6 +65,7 @@ def compare(
             items=items,
             users=users,
             item_time=item_time,
+            retire_time=retire_time,
         )
         settings = Settings.load(config, capacity=capacity, dim=dim, batch_size=batch_size)
         delays = Delays.given(

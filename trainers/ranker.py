@@ -123,8 +123,8 @@ class Head(nnx.Module):
         return self.bias[...] + user_logits + item_logits + (u * v) @ self.dot[...] + deep
 
     def frozen_but_for_stand_ins(self) -> "Head":
-        graph, stand_ins, others = nnx.split(self, StandIn, ...)
-        return nnx.merge(graph, stand_ins, lax.stop_gradient(others))
+        graph, stand_ins, *others = nnx.split(self, StandIn, ...)
+        return nnx.merge(graph, stand_ins, *lax.stop_gradient(others))
 
     def _fuse(self, side: Side, unknown: Array, cached_logits: Array) -> tuple[Array, Array]:
         rows = side.identity + side.features.sum(axis=1) + (~side.known).astype("f4") @ unknown
@@ -197,7 +197,7 @@ class Ranker(nnx.Module):
 
     def run_tower(self, tower: Tower, tokens: Tokens) -> Array:
         """The output of `item_tower` or `user_tower`. It is not cached."""
-        weights = tokens["weights"]
+        weights = jnp.asarray(tokens["weights"])
         return tower(self.tower_embeddings(tokens["ids"], mask=weights > 0), weights)
 
     def train_sides(

@@ -34,9 +34,15 @@ def compare(
     *,
     delays: Delays = Delays(),  # noqa: B008 - it is immutable
     ablations: bool = False,
+    title: str | None = None,
 ) -> Comparison:
-    """Adds the two files to the folder `out`, or raises and writes nothing."""
-    with _staging(out) as scratch:
+    """Adds the two files to the folder `out`, or raises and writes nothing.
+
+    The report calls the log `title`; by default, by its file's name.
+    """
+    if data.follow or not isinstance(data.events, Path) or not isinstance(data.items, Path | None):
+        raise InputError("compare replays a finished log: give the events and the items as files")
+    with _staging(Path(out)) as scratch:
         with open_corpus(data, settings, scratch, lambda n: progress("Reading", n, None)) as corpus:
             history = History.of(corpus, data, settings)
         systems = MAIN + ABLATIONS if ablations else MAIN
@@ -46,7 +52,7 @@ def compare(
         notes = (*corpus.notes, *_notes(history, settings))
         text = json.dumps(records, indent=2, allow_nan=False) + "\n"
         (scratch / RECORDS).write_text(text, encoding="utf-8")
-        page = report.render(records, data.events.name, notes)
+        page = report.render(records, title or data.events.name, notes)
         (scratch / REPORT).write_text(page, encoding="utf-8", errors="replace")
         progress("Reporting", 1, 1)
     return Comparison(records, notes)

@@ -29,32 +29,39 @@ class Rebuilt(Server):
         super().__init__(learner, delays)
         history = self.history
         self._times = self.trainer_times(slice(None))
+        items, rows = history.items, history.item_rows
         self._found, self._taken_at = _schedule(
-            self._times, history.items.arrival[history.item_rows], delays
+            self._times, items.arrival[rows], items.retirement[rows], delays
         )
         self._checkpoints = np.searchsorted(learner.step_times, self._taken_at, side="right")
         served = np.flatnonzero(self._found[history.warm_up :]) + history.warm_up
         self._last_uses = dict(zip(self._checkpoints[served].tolist(), served, strict=True))
         self._caches: dict[int, np.ndarray] = {}
         self._positives = np.pad(history.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
-        self._run_tower, self._score = map(learner.compiled, (_cached_rows, _score_cached))
+        self._run_tower = learner.compiled(_cached_rows)
+        self._score_rows = learner.compiled(_score_cached)
+        self._score = self._once_a_step(self._score_page)
         self._dim = self._bulk(np.zeros(1, np.int64)).shape[1]
 
     def before_step(self, now: int) -> None:
         self._rebuild()
 
     def answer(self, page: Page, part: slice) -> Answer:
-        self._rebuild()
         events = page.events[part]
         found, checkpoints = self._found[events], self._checkpoints[events]
-        rows = np.zeros((PAGE, self._dim), np.float32)
-        for checkpoint in np.unique(checkpoints[found]).tolist():
-            chosen = found & (checkpoints == checkpoint)
-            rows[part][chosen] = self._caches[checkpoint][self._rows(page, part)[chosen]]
-            if self._last_uses[checkpoint] <= events[-1]:
-                del self._caches[checkpoint], self._last_uses[checkpoint]
-        logits = np.where(found[:, None], self._score(page, rows)[part], self._fixed_logits(events))
+        logits = np.where(found[:, None], self._score(page)[part], self._fixed_logits(events))
         return Answer(logits, found, np.stack([self._taken_at[events], checkpoints], axis=1))
+
+    def _score_page(self, page: Page) -> np.ndarray:
+        """Right for the events whose checkpoint has been reached. No other is due yet."""
+        self._rebuild()
+        rows = np.zeros((PAGE, self._dim), np.float32)
+        for checkpoint, cache in list(self._caches.items()):
+            chosen = self._checkpoints[page.events] == checkpoint
+            rows[chosen] = cache[self.history.item_rows[page.events[chosen]]]
+            if self._last_uses[checkpoint] < page.events[0]:
+                del self._caches[checkpoint], self._last_uses[checkpoint]
+        return self._score_rows(page, rows)
 
     def _rebuild(self) -> None:
         checkpoint, items = self.learner.steps, self.history.items
@@ -77,14 +84,18 @@ class Rebuilt(Server):
         return np.log((positives + 0.5) / (known[:, None] - positives + 0.5))
 
 
-def _schedule(now: np.ndarray, arrival: np.ndarray, delays: Delays) -> tuple[np.ndarray, ...]:
+def _schedule(
+    now: np.ndarray, arrival: np.ndarray, retirement: np.ndarray, delays: Delays
+) -> tuple[np.ndarray, ...]:
     """Whether each item is cached at its time; and if so, when its row's checkpoint was taken."""
     interval, job = microseconds(delays.rebuild_interval), microseconds(delays.new_item_interval)
     rebuilt = now - now % interval
-    in_rebuild = arrival <= rebuilt - microseconds(delays.feature_delay)
+    features_of = rebuilt - microseconds(delays.feature_delay)
+    in_rebuild = arrival <= features_of
     added = np.where(in_rebuild, rebuilt, arrival)
     added += np.where(in_rebuild, 0, -added % job)
-    return added <= now, added - added % interval - microseconds(delays.checkpoint_age)
+    found = (added <= now) & (features_of < retirement)
+    return found, added - added % interval - microseconds(delays.checkpoint_age)
 
 
 def _cached_rows(ranker: Ranker, tokens: Tokens) -> Array:

@@ -68,13 +68,14 @@ class _Figures:
                 if other != system.name and other in self._outcomes
             }
         losses = statistics.log_losses(events.labels, outcome.predictions.served_logits)
+        columns = zip(events.label_names, events.labels.T, losses.T, strict=True)
+        entropies = {name: statistics.normalized_entropy(*column) for name, *column in columns}
 
         def part(kept: np.ndarray) -> Record:
-            columns = zip(events.label_names, events.labels[kept].T, losses[kept].T, strict=True)
             return {
                 "events": int(kept.sum()),
                 "hit_rate": float(found[kept].mean()) if kept.any() else None,
-                "served_ne": {name: statistics.normalized_entropy(*c) for name, *c in columns},
+                "served_ne": {name: entropy(kept) for name, entropy in entropies.items()},
             }
 
         ages = events.item_ages
@@ -113,9 +114,9 @@ class _Figures:
         logits = [outcome.predictions.served_logits[:, index] for outcome in (ours, theirs)]
         excess = statistics.excess_percent(*(statistics.log_losses(labels, z) for z in logits))
         auc = statistics.difference(*(statistics.auc(labels, z) for z in logits))
+        has_ne = labels.any() and not labels.all()
 
         def excess_on(kept: np.ndarray) -> Record:
-            has_ne = labels[kept].any() and not labels[kept].all()
             return statistics.estimate(excess, kept & has_ne)
 
         return {

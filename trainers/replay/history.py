@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -19,6 +18,7 @@ from jmemlayer.trainers.events import Events, required_columns
 from jmemlayer.trainers.features import count_tokens, fit_feature, sample_stride
 from jmemlayer.trainers.files import Source
 from jmemlayer.trainers.id_spaces import IdSpace
+from jmemlayer.trainers.python_sources import open_source
 from jmemlayer.trainers.replay.delays import SECOND
 from jmemlayer.trainers.times import ALWAYS, NEVER
 
@@ -41,14 +41,16 @@ class History:
 
     @classmethod
     def of(cls, corpus: Corpus, data: Data, settings: Settings) -> Self:
+        """The sources of `data` are files, since they are opened again."""
         events = corpus.log.read(0, len(corpus.log))
         half = len(events) // 2
         items, first_events = _with_unlisted(corpus.items, events)
-        if data.items and data.item_time:
+        if data.items is not None and data.item_time:
             early = items.arrival <= events.time[half]
-            items = _refitted(items, early, data.items, data, settings)
+            source = open_source(data.items, "items", [data.item])
+            items = _refitted(items, early, source, data, settings)
         features = {feature.name: feature for feature in items.features}
-        source = Source.open(data.events, required_columns(data))
+        source = open_source(data.events, "events", required_columns(data))
         for name, column in events.features.items():
             features[name] = _fit(name, column[:half], source, settings)
 
@@ -122,10 +124,9 @@ def _with_unlisted(listed: Catalogue, events: Events) -> tuple[Catalogue, np.nda
 
 
 def _refitted(
-    items: Catalogue, early: np.ndarray, path: Path, data: Data, settings: Settings
+    items: Catalogue, early: np.ndarray, source: Source, data: Data, settings: Settings
 ) -> Catalogue:
     """`items`, with features that are fitted to the `early` ones alone."""
-    source = Source.open(path, [data.item])
     times = Lifetimes(data.item_time, data.retire_time)
     names = feature_names(source.names, data.item, items.served, times, settings)
     batches = list(source.batches([data.item, *names]))

@@ -13,16 +13,15 @@ import numpy as np
 from flax import nnx
 
 from jmemlayer import deltas, serving
-from jmemlayer.trainers.batches import Batcher, StepBatch
+from jmemlayer.trainers.batches import Batcher, Steps
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.ranker import Capacities, Ranker, score
 from jmemlayer.trainers.replay.history import History
 from jmemlayer.trainers.replay.systems import Training
 from jmemlayer.trainers.steps import Trainer
+from jmemlayer.trainers.template import fit_capacities, fit_rates
 from jmemlayer.trainers.times import NEVER
-
-_RATE_EVENTS = 4096
 
 
 class Stopwatch:
@@ -39,13 +38,13 @@ class Stopwatch:
 
 
 class Learner:
-    """Starts with the items that exist already cached, and publishes that state at `artifact`."""
+    """Publishes a new model at `artifact`, then caches the items that exist at the time `start`."""
 
     def __init__(
-        self, history: History, settings: Settings, training: Training, artifact: Path
+        self, history: History, settings: Settings, training: Training, artifact: Path, start: int
     ) -> None:
         self.history, self.artifact, self.batch_size = history, artifact, settings.batch_size
-        self.encoding = history.encoding
+        self.start, self.encoding = start, history.encoding
         if not training.always_on:
             self.encoding = dataclasses.replace(self.encoding, always_on=())
         events, items = history.events, history.items
@@ -60,8 +59,7 @@ class Learner:
         self.subscribers: list[Callable[[deltas.Delta], None]] = []
 
         capacities = _capacities(history, settings, training)
-        labels = events.labels[: min(history.warm_up, _RATE_EVENTS)]
-        rates = (labels.sum(axis=0) + 0.5) / (len(labels) + 1)
+        rates = np.array(fit_rates(events.labels[: min(history.warm_up, self.batch_size)]))
         ranker = Ranker(self.encoding, capacities, settings, rates, variant=training.variant)
         example = self.encoding.encode({self.encoding.user: [0], self.encoding.item: [0, 1]})
         self._publisher = serving.Publisher(
@@ -73,43 +71,42 @@ class Learner:
         self._trainer = Trainer(ranker, settings)
         self._observed_steps, self._changed = 0, False
 
-        start = int(events.time[0])
         self._batcher = Batcher(
             history.encoding, items, history.users, self.batch_size, start, capacities.item_memory
         )
-        self._no_events = events.take(np.arange(0))
+        self._no_events = events[:0]
         self._owe_a_cycle(start)
         while self.stale_rows > 0:
             self.pool_step(start)
 
     def train_step(self) -> int:
         """Learns from the next batch of events, beside a turn of the pool. Returns its size."""
-        events, start = self.history.events, self.steps * self.batch_size
-        rows = np.arange(start, min(start + self.batch_size, len(events)))
-        now = int(self.step_times[self.steps])
+        rows = slice(self.steps * self.batch_size, (self.steps + 1) * self.batch_size)
+        events, now = self.history.events[rows], int(self.step_times[self.steps])
         with self.stopwatch("train"):
             self._batcher.pool.advance(now)
-            batches = self._batcher.stack(events.take(rows), 1).batches
-            logits = np.asarray(self._trainer.train(batches).predictions.train_logits)
-        self.train_logits[rows] = logits[0, : len(rows)]
+            step = self._batcher.stack(events, 1)
+            logits = np.asarray(self._trainer.train(step.batches).predictions.train_logits)
+        self.train_logits[rows] = logits[0, : len(events)]
         if not np.isfinite(self.train_logits[rows]).all():
             raise InputError("training diverged: lower the learning rates in --config")
-        self._note_writes(batches, now)
+        self._finish(step, now)
+        self._capture.coalesce(wait=False)  # Or the warm-up's changes would pile up.
         self.steps += 1
         self._owe_a_cycle(now)
         if self._batcher.pool.urgent:
             self.pool_step(now)
-        return len(rows)
+        return len(events)
 
     def pool_step(self, now: int) -> None:
         """Gives the pool a turn with no events; and more, until it has cached all that is new."""
         self._batcher.pool.advance(now)
         while True:
             with self.stopwatch("train"):
-                batches = self._batcher.stack(self._no_events, 1).batches
-                towers = jax.tree.map(lambda x: x[0], (batches.items, batches.users))
+                step = self._batcher.stack(self._no_events, 1)
+                towers = jax.tree.map(lambda x: x[0], (step.batches.items, step.batches.users))
                 jax.block_until_ready(self._trainer.refresh(*towers))
-            self._note_writes(batches, now)
+            self._finish(step, now)
             self.stale_rows -= self.batch_size
             if not self._batcher.pool.urgent:
                 return
@@ -122,7 +119,6 @@ class Learner:
             if self._observed_steps < self.steps:
                 ranker = self._trainer.ranker
                 self._capture.observe(ranker, self._publisher.parameters(ranker))
-            jax.block_until_ready(self._trainer.state.model)
             cut = self._capture.cut()
         if self._capture.broken:
             raise RuntimeError(f"the replay lost track of the model: {self._capture.broken}")
@@ -142,11 +138,12 @@ class Learner:
         items = int(np.searchsorted(self.arrivals, now, side="right"))
         self.stale_rows = max(items, len(users) if users.features else 0)
 
-    def _note_writes(self, batches: StepBatch, now: int) -> None:
-        keys = np.asarray(batches.items.ids)[batches.items.mask]
+    def _finish(self, step: Steps, now: int) -> None:
+        self._trainer.retire(step.retired)
+        self._capture.add(self._trainer.take_changes())
+        keys = np.asarray(step.batches.items.ids)[step.batches.items.mask]
         self.written[self.history.items.rows_of(keys)] = now, self.steps
         self._changed = True
-        self._capture.coalesce(wait=False)  # Nothing is sent during the warm-up.
 
 
 def _capacities(history: History, settings: Settings, training: Training) -> Capacities:
@@ -156,7 +153,7 @@ def _capacities(history: History, settings: Settings, training: Training) -> Cap
     """
 
     def fitting(events: int) -> Capacities:
-        return Capacities.fitting(history.counts(events), settings, bool(history.users.features))
+        return fit_capacities(history.counts(events), settings, bool(history.users.features))
 
     whole = fitting(len(history.events))
     if not training.variant.hashed:

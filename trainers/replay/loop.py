@@ -36,7 +36,8 @@ def replay(
 ) -> dict[System, Outcome]:
     """Runs systems that share their training. `artifact` is a new folder for its first state."""
     (training,) = {system.training for system in systems}
-    learner = Learner(history, settings, training, artifact)
+    start = int(history.events.time[0]) - microseconds(delays.serving_delay)
+    learner = Learner(history, settings, training, artifact, start)
     run = _Run(learner, delays, [_SERVERS[system.serving](learner, delays) for system in systems])
     for events in run.steps():
         on_events(events)
@@ -63,6 +64,7 @@ class _Run:
     def __init__(self, learner: Learner, delays: Delays, serving: Sequence[servers.Server]) -> None:
         self._learner, self._servers, self._history = learner, serving, learner.history
         self._pool_interval = microseconds(delays.pool_interval)
+        self._snapshot_interval = microseconds(delays.rebuild_interval)
         # Each event is served from the steps up to this time.
         self._cutoffs = learner.history.events.time - microseconds(delays.serving_delay)
         self._requests = Requests(learner.history, learner.encoding)
@@ -74,7 +76,7 @@ class _Run:
 
     def steps(self) -> Iterator[int]:
         """Runs to the end of the log, and yields the size of each batch that is trained on."""
-        learner, now = self._learner, int(self._history.events.time[0])
+        learner, now = self._learner, self._learner.start
         while learner.steps < len(learner.step_times):
             training = int(learner.step_times[learner.steps])
             now = min(training, self._next_pool_step(now))
@@ -99,15 +101,15 @@ class _Run:
     def _next_pool_step(self, now: int) -> int:
         """At the next arrival; or at the next tick, while any row is stale."""
         arrivals = self._learner.arrivals
-        tick = now - now % self._pool_interval + self._pool_interval
-        tick = tick if self._learner.stale_rows > 0 else NEVER
+        tick = _after(now, self._pool_interval) if self._learner.stale_rows > 0 else NEVER
         first = int(np.searchsorted(arrivals, now, side="right"))
         if first == len(arrivals) or arrivals[first] > self._cutoffs[-1]:
             return tick
-        # Arrivals that no request comes between share a step.
+        # Arrivals that no request or snapshot comes between share a step.
         request = max(self._served, int(np.searchsorted(self._cutoffs, arrivals[first])))
-        last = np.searchsorted(arrivals, self._cutoffs[request], side="right") - 1
-        return min(tick, int(arrivals[last]))
+        snapshot = _after(int(arrivals[first]), self._snapshot_interval)
+        last = np.searchsorted(arrivals, min(self._cutoffs[request] + 1, snapshot, tick)) - 1
+        return int(arrivals[last]) if last >= first else tick
 
     def _serve_before(self, now: int) -> None:
         """Serves the events that a step at `now` would come too late for."""
@@ -116,8 +118,8 @@ class _Run:
             return
         if start == self._history.warm_up:
             self._learner.send()
-            for timed in (self._learner, *self._servers):
-                timed.stopwatch.seconds.clear()  # Leaves out the warm-up, and the compilation.
+            for stopwatch in (self._learner.stopwatch, *(s.stopwatch for s in self._servers)):
+                stopwatch.seconds.clear()  # Leaves out the warm-up, and the compilation.
         for page, part in self._requests.pages(start, stop):
             events = page.events[part]
             places, times = events - self._history.warm_up, self._history.events.time[events]
@@ -127,3 +129,8 @@ class _Run:
                 self._staleness[index, places, 0] = (times - written[:, 0]) / SECOND
                 self._staleness[index, places, 1] = self._learner.steps - written[:, 1]
         self._served = stop
+
+
+def _after(time: int, interval: int) -> int:
+    """The next multiple of `interval`."""
+    return time - time % interval + interval

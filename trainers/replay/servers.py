@@ -5,7 +5,8 @@ trainer holds exactly what has had time to reach a predictor, and nothing later.
 """
 
 import abc
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -47,6 +48,19 @@ class Server(abc.ABC):
         """The time of the last step that each of the events can be served from."""
         return self.history.events.time[events] - microseconds(self.delays.serving_delay)
 
+    def _once_a_step(self, function: Callable[[Page], Any]) -> Callable[[Page], Any]:
+        """For scores that no pool step changes, which all the parts of a page can share."""
+        last: dict[tuple[int, int], Any] = {}
+
+        def remembered(page: Page) -> Any:
+            key = self.learner.steps, int(page.events[0])
+            if key not in last:
+                last.clear()
+                last[key] = function(page)
+            return last[key]
+
+        return remembered
+
     def _rows(self, page: Page, part: slice) -> np.ndarray:
         return self.history.item_rows[page.events[part]]
 
@@ -81,7 +95,7 @@ class Snapshots(Streamed):
         super().__init__(learner, delays)
         self._interval = microseconds(delays.rebuild_interval)
         self._held: list[deltas.Delta] = []
-        self._take_snapshot(int(self.history.events.time[0]))
+        self._take_snapshot(learner.start)
 
     def before_step(self, now: int) -> None:
         if now // self._interval > self._period:
@@ -129,7 +143,7 @@ class Towers(Server):
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
         super().__init__(learner, delays)
-        self._score = learner.compiled(_score_with_towers)
+        self._score = self._once_a_step(learner.compiled(_score_with_towers))
 
     def answer(self, page: Page, part: slice) -> Answer:
         times = self.trainer_times(page.events[part])

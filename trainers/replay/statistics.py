@@ -17,12 +17,21 @@ def log_losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
     return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
 
 
-def normalized_entropy(labels: np.ndarray, losses: np.ndarray) -> float | None:
-    """The mean loss over that of predicting these events' rate. A constant label has none."""
-    rate = labels.sum() / max(len(labels), 1)
-    if not 0 < rate < 1:
-        return None
-    return float(losses.mean() / -(rate * math.log(rate) + (1 - rate) * math.log(1 - rate)))
+def normalized_entropy(labels: np.ndarray, losses: np.ndarray) -> Statistic:
+    """The loss over that of predicting the rate of all `labels`. A constant label has none.
+
+    A few events, such as the misses, often all have one label, so their own rate would not do.
+    """
+    rate = float(labels.sum()) / max(len(labels), 1)
+
+    def statistic(kept: np.ndarray) -> float | None:
+        if not (0 < rate < 1 and kept.any()):
+            return None
+        share = labels[kept].mean()
+        baseline = -(share * math.log(rate) + (1 - share) * math.log(1 - rate))
+        return float(losses[kept].mean() / baseline)
+
+    return statistic
 
 
 def auc(labels: np.ndarray, scores: np.ndarray) -> Statistic:

@@ -66,7 +66,7 @@ def difference_table(records: Mapping[str, Record], label: str) -> Table:
     return _by_system(
         {name: record["labels"][label] for name, record in records.items()},
         {
-            "own gap, %": lambda f: _estimate(f["gap_percent"], f["gap_interval"]),
+            "gap from own training, %": lambda f: _estimate(f["gap_percent"], f["gap_interval"]),
             "NE on shared hits, %": lambda f: _versus(f, "served_ne_percent_on_shared_hits"),
             "NE on unseen items, %": lambda f: _versus(f, "served_ne_percent_on_unseen_items"),
             "AUC": lambda f: _versus(f, "auc", "+.4f"),
@@ -91,8 +91,8 @@ def verdict(records: Mapping[str, Record], label: str) -> str:
         else "This log shows no clear difference from the conventional cache"
     )
     return (
-        f"{finding}, whose NE differs by {_estimate(**gain)} percent. The memory layer's differs"
-        f" from the upper bound's by {_estimate(**rest)} percent."
+        f"{finding}. Served NE, in percent: conventional is {_estimate(**gain)} against the memory"
+        f" layer, which is {_estimate(**rest)} against the upper bound."
     )
 
 
