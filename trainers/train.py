@@ -71,7 +71,7 @@ def train(
         devices: How many of each process's devices to use. By default, all.
         stop: Setting it saves the run and returns, with `metrics["finished"]` false.
     """
-    _check_stream(stream)
+    _check_places(data, Path(out), stream)
     mesh, flags, stop = (
         cluster.make_mesh(devices),
         _flags(data, settings),
@@ -90,6 +90,7 @@ def train(
             supply.batcher.set_state(cluster.under("batcher", saved.progress))
             tally.set_state(cluster.under("tally", saved.progress))
         cluster.from_first(lambda: run.begin(flags | supply.identity))
+        run.check(flags | supply.identity)  # The other processes must have what the first has.
 
         caught = stack.enter_context(deferring_signals())
         streamer = _start_streaming(trainer, supply.template, run, stream)
@@ -158,7 +159,10 @@ def _open_supply(
         yield LogSupply(corpus, template, settings.batch_size, share, state)
 
 
-def _check_stream(stream: str | Path | None) -> None:
+def _check_places(data: Data, out: Path, stream: str | Path | None) -> None:
+    for source in (data.events, data.items, data.users):
+        if isinstance(source, Path) and out.resolve().is_relative_to(source.resolve()):
+            raise InputError(f"{out}: is inside {source}, so it would be read as data")
     try:
         if stream is not None:
             logs.open_log(stream, 0).close()

@@ -55,6 +55,7 @@ TRAIN = "train --user u --item i --time t --label y --devices 1"
         (f"{TRAIN} --out run absent.csv --follow", "absent.csv: no such file"),
         (f"{TRAIN} --out run log.csv --follow --context x", "column 'x' is missing"),
         (f"{TRAIN} --out run log.csv --follow --label z", "log.csv: column 'z' is missing"),
+        (f"{TRAIN} --out run .", "would be read as data"),
         ("score run log.csv", "run"),
     ],
 )

@@ -67,6 +67,8 @@ def job(data, out, *kill_after):
     environment = os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address}
     if len(kill_after) == 1:  # XLA's threads, and so its rounding, follow the number of devices.
         environment["JAX_NUM_CPU_DEVICES"] = str(jax.device_count())
+    else:  # Compiling is most of their time.
+        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     with contextlib.ExitStack() as stack:
         processes = []
         for index, events in enumerate(kill_after):
