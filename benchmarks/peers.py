@@ -29,9 +29,12 @@ def probe(ids, identities, fallback=False):
 
 @functools.lru_cache(1)
 def filled(capacity, load):
+    return placed(workloads.candidates(capacity, load), capacity)
+
+
+def placed(ids, capacity):
     """The operator cannot insert on a CPU, but it gives an empty table's home slots."""
     identities = torch.full((capacity, 1), -1)
-    ids = workloads.candidates(capacity, load)
     homes, stored = probe(torch.from_numpy(ids), identities, True).numpy(), identities.numpy()[:, 0]
     for start in range(0, len(ids), _CHUNK):
         waiting, slots = ids[start : start + _CHUNK], homes[start : start + _CHUNK]

@@ -1,0 +1,54 @@
+"""The reference ranker's training step beside the same model on TorchRec and FBGEMM.
+
+Ours also scores each batch as it would be served, which the peers are spared.
+"""
+
+import jax
+import numpy as np
+import pytest
+from workloads import measure
+
+from jmemlayer.trainers.batches import Dispatches
+from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.corpus import open_corpus
+from jmemlayer.trainers.synthetic import Feed
+from jmemlayer.trainers.train import build_trainer
+
+pytest.importorskip("torchrec", reason="benchmarks/run installs the peers")
+import peer_ranker
+
+
+@pytest.fixture(scope="module", params=[256, 4096])
+def trained(request, tmp_path_factory):
+    """A trainer that has seen every ID, since FBGEMM cannot add one; and whole dispatches."""
+    settings = Settings(batch_size=request.param)
+    feed = Feed(300_000, users=100_000, items=100_000, authors=5_000)
+    data = feed.write(tmp_path_factory.mktemp("feed"))
+    with open_corpus(data, settings, tmp_path_factory.mktemp("scratch")) as corpus:
+        trainer, source = build_trainer(corpus, settings), Dispatches(corpus, settings.batch_size)
+        dispatches = [source[index] for index in range(len(source))]
+    for dispatch in dispatches:
+        trainer.train(dispatch)
+    return trainer, settings, [dispatch for dispatch in dispatches if dispatch.mask.all()][-4:]
+
+
+@pytest.mark.parametrize("side", ["jmemlayer", "TorchRec", "FBGEMM"])
+def test_training_steps(benchmark, trained, side):
+    trainer, settings, dispatches = trained
+    steps, size = dispatches[0].mask.shape
+    benchmark.group = f"reference ranker: {steps} steps of {size}"
+    benchmark.extra_info.update(side=side, ids=steps * size)
+    if side == "jmemlayer":
+        inputs = jax.device_put(dispatches)
+        measure(benchmark, lambda dispatch: jax.block_until_ready(trainer.train(dispatch)), inputs)
+        return
+
+    def prepared(dispatch):
+        parts = (jax.tree.map(lambda x, i=i: x[i], dispatch) for i in range(steps))
+        return [peer_ranker.prepare(trainer.ranker.encoding, part) for part in parts]
+
+    peer = peer_ranker.Ranker(trainer.ranker, settings, managed=side == "TorchRec")
+    inputs = [prepared(dispatch) for dispatch in dispatches]
+    expected = trainer.train(dispatches[0]).predictions.train_logits[0]
+    np.testing.assert_allclose(peer(inputs[0][0]), expected, atol=1e-3)
+    measure(benchmark, lambda batches: [peer(batch) for batch in batches], inputs, rounds=3)
