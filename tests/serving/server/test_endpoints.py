@@ -4,10 +4,10 @@ import contextlib
 import csv
 import io
 import json
+import os
 import shutil
 import signal
 import types
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -208,12 +208,20 @@ def test_a_large_body_is_refused(cluster):
 
 
 def test_a_full_queue_refuses_and_recovers(cluster):
-    count = 100_000
-    body = json.dumps(as_json(item={"shape": [count], "data": [1] * count}))
-    with ThreadPoolExecutor(12) as pool:
-        answers = pool.map(lambda _: cluster.alone.call("POST", INFER, body)[0], range(12))
-    assert set(answers) == {200, 503}
-    assert cluster.alone.metric("jmemlayer_queued_requests") == 0
+    server, body = cluster.alone, json.dumps(as_json())
+    with contextlib.ExitStack() as stack:
+        connections = [stack.enter_context(contextlib.closing(server.connect())) for _ in range(12)]
+        for connection in connections:
+            connection.request("GET", "/v2/health/live")
+            connection.getresponse().read()
+        server.process.send_signal(signal.SIGSTOP)  # So that all of them arrive at once.
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        for connection in connections:
+            connection.request("POST", INFER, body, server.headers)
+        server.process.send_signal(signal.SIGCONT)
+        assert {connection.getresponse().status for connection in connections} == {200, 503}
+    assert server.call("POST", INFER, body)[0] == 200
+    assert server.metric("jmemlayer_queued_requests") == 0
 
 
 def test_metrics_count_what_was_served(cluster):

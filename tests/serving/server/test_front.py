@@ -1,6 +1,7 @@
 """A front in this process, with shard processes that are out of step, stopped or mistaken."""
 
 import contextlib
+import os
 import shutil
 import signal
 import time
@@ -97,8 +98,8 @@ def test_a_stalled_shard_costs_a_deadline_and_rejoins(published):
     slots = np.asarray(published.predictor.tables["memory"].locate(ITEMS))
     first_shard = shard_slots(published.source.manifest.tables["memory"].geometry, 0, 2)
     with open_front(published, deadline=0.5) as (front, shards, metric):
-        front.predict(inputs)
         stalled.send_signal(signal.SIGSTOP)
+        os.waitpid(stalled.pid, os.WUNTRACED)
         try:
             start = time.monotonic()
             answers = [front.predict(inputs) for _ in range(40)]
