@@ -1,0 +1,167 @@
+"""The server's latency and throughput over loopback, with `tritonclient`, while deltas are applied.
+
+    pytest benchmarks/test_server.py -s --benchmark-json=server.json   # figures: extra_info
+
+A request has 1,000 candidates, drawn evenly from the 750,000 items of a 1M-row table, each with an
+always-on author. The head is the reference ranker's. A thread of this process writes 10,000 rows a
+second, and streams them. The server, the client and that trainer share the machine.
+
+- Latency is the client's, one request at a time, with each request's serialisation.
+- Throughput is that of four clients. "tower" has no cache: it reads each item's features from a
+  table and runs a 128-1024-512-dim MLP on them, for every request.
+"""
+
+import contextlib
+import gc
+import itertools
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jmemlayer as jml
+from jmemlayer import serving
+from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.trainers.ranker import Head, Side
+from support.servers import Server, infer
+
+CAPACITY = int(os.environ.get("JMEMLAYER_CAPACITY", "1000000"))
+SECONDS = float(os.environ.get("JMEMLAYER_SECONDS", "10"))  # Of latency; half as long a throughput.
+CANDIDATES, USERS, AUTHORS, FEATURES, CLIENTS = 1000, 10_000, 10_000, 128, 4
+WRITTEN, WRITE_SECONDS = 1000, 0.1
+ENCODING = Encoding("user", "item", always_on=(Feature("author"),), labels=("click", "like"))
+ITEMS = np.random.default_rng(0).integers(2**62, size=CAPACITY * 3 // 4)
+
+
+class Model(nnx.Module):
+    def __init__(self, dim, cached):
+        rngs, width = nnx.Rngs(0), len(ENCODING.labels) + dim
+        self.memory = jml.MemoryLayer(CAPACITY, dim if cached else FEATURES, dtype=jnp.bfloat16)
+        self.embeddings = jml.HashEmbedding(2 * (USERS + AUTHORS), width)
+        self.head = Head(dim, ENCODING, np.array([0.3, 0.1]), rngs)
+        sizes = [FEATURES, 1024, 512, dim] * (not cached)
+        self.tower = nnx.List(nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(sizes))
+        authors, _ = ENCODING.always_on[0].tokenize(np.arange(AUTHORS))
+        fill(self.embeddings, np.append(np.arange(USERS), authors))
+        fill(self.memory, ITEMS)
+
+
+def fill(layer, ids):
+    table, rows = layer.table, np.random.default_rng(0).normal(size=(10_000, layer.spec.dim))
+    rows = jnp.asarray(rows / 10, table.dtype)
+    for start in range(0, len(ids), len(rows)):
+        table, _ = table.write(
+            np.resize(ids[start : start + len(rows)], len(rows)), rows, donate=True
+        )
+    layer.load(table)
+
+
+def score(model, inputs):
+    item, author = model.memory.read(inputs["item"]), inputs["author"]
+    rows = item.rows
+    for layer in model.tower:
+        rows = layer(nnx.relu(rows))
+    user, features = model.embeddings(inputs["user"]), model.embeddings(author["ids"])
+    known = jnp.column_stack([item.found, author["weights"] > 0])
+    logits = model.head(
+        Side(
+            jnp.zeros_like(rows[:1]), user, jnp.zeros((1, 0, user.shape[1])), jnp.ones((1, 1), bool)
+        ),
+        Side(rows, jnp.zeros_like(features[:, 0]), features, known),
+    )
+    return {"scores": jax.nn.sigmoid(logits), "found": item.found}
+
+
+def make_request(rng):
+    items = ITEMS[rng.integers(len(ITEMS), size=CANDIDATES)]
+    return {"user": rng.integers(USERS, size=1), "item": items, "author": items % AUTHORS}
+
+
+@nnx.jit(donate_argnums=0)
+def step(layer, ids, rows):
+    jml.committing(lambda layer: layer.write(ids, rows))(layer)
+
+
+@contextlib.contextmanager
+def served(run, dim, cached):
+    """A server that is ready, and whose rows are being rewritten."""
+    rng, stopped = np.random.default_rng(0), threading.Event()
+
+    def write():
+        step(model.memory, jml.int64(make_request(rng)["item"][:WRITTEN]), rows)
+        streamer.update(model)
+
+    def keep_writing():
+        while not stopped.wait(WRITE_SECONDS - time.monotonic() % WRITE_SECONDS):
+            write()
+
+    with Server(run) as server, ThreadPoolExecutor(1) as trainer:
+        model = Model(dim, cached)
+        rows = jnp.asarray(rng.normal(size=(WRITTEN, model.memory.spec.dim)) / 10, jnp.float32)
+        streamer = serving.Streamer(
+            run,
+            model,
+            score,
+            ENCODING.encode(make_request(rng)),
+            per_request=ENCODING.per_request,
+            encoding=ENCODING,
+            snapshot_interval=3600,
+        )
+        write()
+        streamer.flush(model)
+        server.ready()
+        gc.collect()
+        gc.freeze()  # Or the client's own pauses would be timed.
+        writing = trainer.submit(keep_writing)
+        try:
+            yield server
+        finally:
+            stopped.set()
+            writing.result()
+            streamer.abort()
+            gc.unfreeze()
+
+
+def latencies(server, seconds, seed=0):
+    rng, taken, end = np.random.default_rng(seed), [], time.perf_counter() + seconds
+    with server.client() as client:
+        while time.perf_counter() < end:
+            request = make_request(rng)
+            start = time.perf_counter()
+            found = infer(client, request)["found"]
+            taken.append(time.perf_counter() - start)
+            assert found.mean() > 0.99
+    return taken
+
+
+def throughput(server):
+    start = time.perf_counter()
+    with ThreadPoolExecutor(CLIENTS) as pool:
+        clients = pool.map(lambda seed: latencies(server, SECONDS / 2, seed), range(CLIENTS))
+    return sum(map(len, clients)) / (time.perf_counter() - start)
+
+
+@pytest.mark.parametrize("dim", [64, 512])
+def test_serve(benchmark, tmp_path, dim):
+    figures = benchmark.extra_info
+    with served(tmp_path / "cache", dim, cached=True) as server:
+        latencies(server, SECONDS / 10)
+        names = "jmemlayer_delta_rows_total", "process_cpu_seconds_total"
+        before = np.array([*map(server.metric, names)])
+        taken = benchmark.pedantic(latencies, (server, SECONDS), rounds=1)
+        rows, cpu_seconds = np.array([*map(server.metric, names)]) - before
+        assert rows > 0
+        figures["p50_ms"], figures["p99_ms"] = np.percentile(taken, [50, 99]) * 1e3
+        figures["server_cpu_ms_a_request"] = cpu_seconds / len(taken) * 1e3
+        figures["delta_rows_a_second"] = rows / SECONDS
+        figures["requests_a_second"] = throughput(server)
+    with served(tmp_path / "tower", dim, cached=False) as server:
+        figures["tower_requests_a_second"] = throughput(server)
+    figures["times_the_tower"] = figures["requests_a_second"] / figures["tower_requests_a_second"]
+    print(f"\ndim {dim}:", ", ".join(f"{name} {value:,.2f}" for name, value in figures.items()))
