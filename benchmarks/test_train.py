@@ -82,7 +82,8 @@ def events_per_second(data, out):
 def test_the_cost_of_streaming(benchmark, tmp_path):
     data = Feed(EVENTS[0], users=100_000, items=100_000, authors=5_000).write(tmp_path)
     streamed = benchmark.pedantic(events_per_second, (data, tmp_path / "streamed"), rounds=1)
-    with mock.patch.object(serving, "Streamer"):  # No layer is hooked, and nothing is published.
+    with mock.patch.object(serving, "Streamer") as streamer:  # It hooks and publishes nothing.
+        streamer.return_value.stats.return_value.errors = 0
         alone = events_per_second(data, tmp_path / "alone")
     benchmark.extra_info.update(streamed=streamed, alone=alone, cost=1 - streamed / alone)
 
