@@ -144,7 +144,8 @@ def _accumulate(
             )
         return array.reshape(count, len(array) // count, *array.shape[1:])
 
-    graph, tables, others, *_ = nnx.split(model, TableState, ...)
+    pieces: Any = nnx.split(model, TableState, ...)
+    graph, tables, others = pieces
 
     def run(others: Any, part: Any) -> tuple[Any, _Pass]:
         copy = nnx.merge(graph, tables, others, copy=True)

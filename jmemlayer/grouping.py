@@ -7,7 +7,8 @@ from jax import Array, lax
 from jmemlayer import hashing
 from jmemlayer.kernels import xla
 
-_CELLS_PER_KEY = 4
+# More cells mean fewer rounds, for as long as they stay in the cache.
+_FEWEST_CELLS_PER_KEY, _MOST_CELLS_PER_KEY, _CACHED_CELLS = 4, 16, 2**16
 
 
 def find_leaders(keys: Array, live: Array, preferred: Array | None = None) -> Array:
@@ -21,7 +22,8 @@ def find_leaders(keys: Array, live: Array, preferred: Array | None = None) -> Ar
     """
     count = len(keys)
     words = keys.astype(jnp.uint32).reshape(count, -1)
-    cells = 1 << (_CELLS_PER_KEY * count - 1).bit_length()
+    wanted = max(_FEWEST_CELLS_PER_KEY * count, min(_MOST_CELLS_PER_KEY * count, _CACHED_CELLS))
+    cells = 1 << (wanted - 1).bit_length()
     ranks = positions(keys)
     if preferred is not None:
         ranks += jnp.where(preferred, jnp.int32(count), 0)

@@ -19,10 +19,7 @@ from jmemlayer.updates import Partition
 
 # Zero where the state is yet to be initialised, so that clearing a slot resets any optimizer.
 _READY = Column("state_ready", (), "uint8")
-_SCHEDULE_STATES = (
-    optax.ScaleByScheduleState,
-    type(optax.schedules.WrappedSchedule(optax.constant_schedule(0)).init()),
-)
+_SCHEDULE_STATES = ("ScaleByScheduleState", "WrappedScheduleState")  # optax exports only one.
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -116,7 +113,7 @@ def _column_name(path: Any) -> str:
 
 
 def _is_schedule(node: Any) -> bool:
-    return isinstance(node, _SCHEDULE_STATES)
+    return type(node).__name__ in _SCHEDULE_STATES
 
 
 def _at_step(node: Any, step: Array) -> Any:

@@ -4,17 +4,20 @@ The native code reads raw bytes, so shapes and dtypes are checked here.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import chex
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, ShapeDtypeStruct
 
 from jmemlayer.kernels import numba_ffi, numba_handlers
 from jmemlayer.kernels.numba_intrinsics import TAG_LANES
+
+# Rough costs of an entry, which decide how a batch is divided among threads.
+_SEARCH_NANOSECONDS = 8
+_PADDED_NANOSECONDS = 2  # For kernels whose batches are often mostly padding.
+_BYTES_PER_NANOSECOND = 16
 
 
 def probe(
@@ -29,8 +32,17 @@ def probe(
 ) -> Array:
     _expect(query_tags, jnp.uint32, len(query_keys))
     _expect(homes, jnp.int32, len(query_keys))
-    call = _call(numba_handlers.probe, ShapeDtypeStruct(homes.shape, jnp.int32))
-    return call(*_probe_operands(tags, keys, query_keys, bucket_size, max_probe), query_tags, homes)
+    return _search(
+        numba_handlers.probe,
+        ShapeDtypeStruct(homes.shape, jnp.int32),
+        tags,
+        keys,
+        query_keys,
+        query_tags,
+        homes,
+        bucket_size=bucket_size,
+        max_probe=max_probe,
+    )
 
 
 def locate(
@@ -43,68 +55,82 @@ def locate(
     """
     count = len(query_keys)
     results = [((count,), jnp.int32), ((count,), bool), ((2, count), jnp.uint32)]
-    call = _call(numba_handlers.locate, [ShapeDtypeStruct(*result) for result in results])
-    slots, found, _ = call(*_probe_operands(tags, keys, query_keys, bucket_size, max_probe))
+    shapes = [ShapeDtypeStruct(*result) for result in results]
+    window = {"bucket_size": bucket_size, "max_probe": max_probe}
+    slots, found, _ = _search(numba_handlers.locate, shapes, tags, keys, query_keys, **window)
     return slots, found
 
 
 def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> tuple[Array, Array]:
     _expect(stamps, jnp.uint32, len(stamps))
-    results = ShapeDtypeStruct(homes.shape, jnp.int32), ShapeDtypeStruct(homes.shape, jnp.uint32)
     _expect(homes, jnp.int32, len(homes))
-    sizes = _window(stamps, bucket_size, max_probe)
-    slots, lowest = _call(numba_handlers.oldest, results)(sizes, stamps, homes)
+    results = ShapeDtypeStruct(homes.shape, jnp.int32), ShapeDtypeStruct(homes.shape, jnp.uint32)
+    plan = len(homes), _PADDED_NANOSECONDS, *_window(stamps, bucket_size, max_probe)
+    slots, lowest = _call(numba_handlers.oldest, plan, results, stamps, homes)
     return slots, lowest
 
 
 def gather(column: Array, slots: Array) -> Array:
-    _expect(slots, jnp.int32, len(slots))
     result = ShapeDtypeStruct((len(slots), *column.shape[1:]), column.dtype)
-    return _call(numba_handlers.gather, result)(_row_bytes(column), column, slots)
+    return _call(numba_handlers.gather, _row_plan(column, slots), result, column, slots)
 
 
 def gather_dequantized(codes: Array, scales: Array, slots: Array) -> Array:
     _expect(codes, jnp.int8, len(codes), codes.shape[1])
     _expect(scales, jnp.float32, len(codes))
-    _expect(slots, jnp.int32, len(slots))
     result = ShapeDtypeStruct((len(slots), codes.shape[1]), jnp.float32)
-    return _call(numba_handlers.gather_dequantized, result)(codes, scales, slots)
+    plan = _row_plan(result, slots)
+    return _call(numba_handlers.gather_dequantized, plan, result, codes, scales, slots)
 
 
 def scatter(column: Array, slots: Array, values: Array) -> Array:
-    _expect(slots, jnp.int32, len(slots))
     _expect(values, column.dtype, len(slots), *column.shape[1:])
-    result = ShapeDtypeStruct(column.shape, column.dtype)
-    call = _call(numba_handlers.scatter, result, input_output_aliases={1: 0})
-    return call(_row_bytes(column), column, slots, values)
+    result, plan = ShapeDtypeStruct(column.shape, column.dtype), _row_plan(column, slots)
+    return _call(
+        numba_handlers.scatter, plan, result, column, slots, values, input_output_aliases={1: 0}
+    )
 
 
-def _call(handler: Callable[[int], int], results: Any, **options: Any) -> Callable[..., Any]:
-    name, _ = numba_ffi.register(handler)
-    return jax.ffi.ffi_call(name, results, vmap_method="sequential", **options)
+def _call(
+    body: numba_ffi.Body, plan: tuple[Any, ...], results: Any, *operands: Array, **options: Any
+) -> Any:
+    number = numba_handlers.BODIES.index(body)
+    call = jax.ffi.ffi_call(
+        numba_ffi.register(body, number), results, vmap_method="sequential", **options
+    )
+    return call(numba_ffi.plan(number, *plan), *operands)
+
+
+def _search(
+    body: numba_ffi.Body,
+    results: Any,
+    tags: Array,
+    keys: Array,
+    query_keys: Array,
+    *others: Array,
+    **window: int,
+) -> Any:
+    _expect(tags, jnp.uint16, len(tags))
+    _expect(keys, jnp.uint32, len(tags), 2)
+    _expect(query_keys, jnp.uint32, len(query_keys), 2)
+    padded = jnp.pad(tags, (0, TAG_LANES - len(tags))) if len(tags) < TAG_LANES else tags
+    plan = len(query_keys), _SEARCH_NANOSECONDS, *_window(tags, **window)
+    return _call(body, plan, results, padded, keys, query_keys, *others)
+
+
+def _window(column: Array, bucket_size: int, max_probe: int) -> tuple[int, int]:
+    chex.assert_is_divisible(len(column), bucket_size)
+    chex.assert_scalar_in(max_probe, 1, bucket_size)
+    return bucket_size, max_probe
+
+
+def _row_plan(rows: Any, slots: Array) -> tuple[int, float, int]:
+    _expect(slots, jnp.int32, len(slots))
+    width = math.prod(rows.shape[1:]) * rows.dtype.itemsize
+    return len(slots), _PADDED_NANOSECONDS + width / _BYTES_PER_NANOSECOND, width
 
 
 def _expect(array: Array, dtype: Any, *shape: int) -> None:
     chex.assert_shape(array, shape)
     if array.dtype != dtype:
         raise TypeError(f"expected {jnp.dtype(dtype)}{list(shape)}, not {array.dtype}")
-
-
-def _probe_operands(
-    tags: Array, keys: Array, query_keys: Array, bucket_size: int, max_probe: int
-) -> tuple[Any, ...]:
-    _expect(tags, jnp.uint16, len(tags))
-    _expect(keys, jnp.uint32, len(tags), 2)
-    _expect(query_keys, jnp.uint32, len(query_keys), 2)
-    padded = jnp.pad(tags, (0, TAG_LANES - len(tags))) if len(tags) < TAG_LANES else tags
-    return _window(tags, bucket_size, max_probe), padded, keys, query_keys
-
-
-def _window(column: Array, bucket_size: int, max_probe: int) -> np.ndarray:
-    chex.assert_is_divisible(len(column), bucket_size)
-    chex.assert_scalar_in(max_probe, 1, bucket_size)
-    return np.array([bucket_size, max_probe, len(column) // bucket_size], np.int32)
-
-
-def _row_bytes(column: Array) -> np.ndarray:
-    return np.array([math.prod(column.shape[1:]) * column.dtype.itemsize], np.int32)

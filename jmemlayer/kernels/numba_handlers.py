@@ -1,6 +1,7 @@
 """The native code of the CPU kernels. `numba.py` checks and orders their operands.
 
 They wait on memory, not arithmetic, so each loop prefetches for the entries ahead of it.
+Each handles the entries from `start` to `stop`, perhaps beside other threads.
 Every slot and home is checked against the size of the buffer that it indexes.
 """
 
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.kernels.numba_ffi import ARGUMENT, RESULT, data, dimension, is_execution
+from jmemlayer.kernels.numba_ffi import ARGUMENT, RESULT, data, dimension, setting
 from jmemlayer.kernels.numba_intrinsics import (
     CACHE_LINE,
     TAG_LANES,
@@ -57,29 +58,29 @@ def _next_tag(table: Any, home: int, distance: int, tag: int) -> tuple[int, int]
 
 
 @inlined
-def _probe(frame: int, query_tags: int, homes: int) -> None:
-    sizes, tags, keys = data(frame, ARGUMENT, 0), data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
+def _probe(frame: int, start: int, stop: int, query_tags: int, homes: int) -> None:
+    tags, keys = data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
     query_keys, slots = data(frame, ARGUMENT, 3), data(frame, RESULT, 0)
-    size, count = dimension(frame, ARGUMENT, 2, 0), dimension(frame, RESULT, 0, 0)
-    table = tags, dimension(frame, ARGUMENT, 1, 0), _entry(sizes, 0), _entry(sizes, 1)
+    size = dimension(frame, ARGUMENT, 2, 0)
+    table = tags, dimension(frame, ARGUMENT, 1, 0), setting(frame, 0), setting(frame, 1)
 
     # Three stages, `_AHEAD` entries apart: fetch the tags, scan them, confirm the key.
     distance = 0
-    for step in range(count + _AHEAD):
-        if step + _AHEAD < count:
+    for step in range(start - _AHEAD, stop + _AHEAD):
+        if step + _AHEAD < stop:
             window = tags + 2 * _entry(homes, step + _AHEAD)
             prefetch(window)
             prefetch(window + CACHE_LINE)
             if distance >= TAG_LANES:  # One long scan means a full table, and so more of them.
                 prefetch_bytes(window + 2 * CACHE_LINE, 2 * CACHE_LINE)
-        if step < count:
+        if start <= step < stop:
             home, slot = _entry(homes, step), -1
             if 0 <= home < size:
                 slot, distance = _next_tag(table, home, 0, _entry(query_tags, step))
                 prefetch(keys + 8 * slot)
             store(slots, step, np.int32(slot))
         query = step - _AHEAD
-        if query >= 0:
+        if query >= start:
             slot, key, searched = _entry(slots, query), load(np.int64, query_keys, query), -1
             while slot >= 0 and load(np.int64, keys, slot) != key:
                 home, tag = _entry(homes, query), _entry(query_tags, query)
@@ -87,29 +88,23 @@ def _probe(frame: int, query_tags: int, homes: int) -> None:
                 store(slots, query, np.int32(slot))
 
 
-def probe(frame: int) -> int:
-    if is_execution(frame):
-        _probe(frame, data(frame, ARGUMENT, 4), data(frame, ARGUMENT, 5))
-    return 0
+def probe(frame: int, start: int, stop: int) -> None:
+    _probe(frame, start, stop, data(frame, ARGUMENT, 4), data(frame, ARGUMENT, 5))
 
 
-def locate(frame: int) -> int:
-    if not is_execution(frame):
-        return 0
-    sizes, query_keys = data(frame, ARGUMENT, 0), data(frame, ARGUMENT, 3)
+def locate(frame: int, start: int, stop: int) -> None:
+    query_keys, bucket_size = data(frame, ARGUMENT, 3), setting(frame, 0)
     slots, found, scratch = data(frame, RESULT, 0), data(frame, RESULT, 1), data(frame, RESULT, 2)
-    bucket_size, num_buckets = _entry(sizes, 0), _entry(sizes, 2)
-    count = dimension(frame, RESULT, 0, 0)
-    query_tags, homes = scratch, scratch + 4 * count
-    for query in range(count):
+    query_tags, homes = scratch, scratch + 4 * dimension(frame, RESULT, 0, 0)
+    num_buckets = dimension(frame, ARGUMENT, 2, 0) // bucket_size
+    for query in range(start, stop):
         key = load(np.int64, query_keys, query)
         home, tag = address_of(np.uint32(key), np.uint32(key >> 32), num_buckets, bucket_size)
         store(homes, query, home)
         store(query_tags, query, tag)
-    _probe(frame, query_tags, homes)
-    for query in range(count):
+    _probe(frame, start, stop, query_tags, homes)
+    for query in range(start, stop):
         store(found, query, np.uint8(_entry(slots, query) >= 0))
-    return 0
 
 
 @inlined
@@ -124,17 +119,14 @@ def _lowest_stamp(stamps: int, first: int, count: int) -> Any:
     return lowest
 
 
-def oldest(frame: int) -> int:
-    if not is_execution(frame):
-        return 0
-    sizes, stamps = data(frame, ARGUMENT, 0), data(frame, ARGUMENT, 1)
+def oldest(frame: int, start: int, stop: int) -> None:
+    stamps, size = data(frame, ARGUMENT, 1), dimension(frame, ARGUMENT, 1, 0)
     homes, slots, lowests = data(frame, ARGUMENT, 2), data(frame, RESULT, 0), data(frame, RESULT, 1)
-    size, count = dimension(frame, ARGUMENT, 1, 0), dimension(frame, RESULT, 0, 0)
-    bucket_size, max_probe = _entry(sizes, 0), _entry(sizes, 1)
+    bucket_size, max_probe = setting(frame, 0), setting(frame, 1)
 
     distance = _STAMP_LANES
-    for query in range(count):
-        if query + _AHEAD < count and _entry(homes, query + _AHEAD) >= 0:
+    for query in range(start, stop):
+        if query + _AHEAD < stop and _entry(homes, query + _AHEAD) >= 0:
             # The last scan's length is the best guess at the next one's.
             prefetch_bytes(stamps + 4 * _entry(homes, query + _AHEAD), 4 * distance)
         home, slot, lowest = _entry(homes, query), -1, np.uint32(NO_STAMP)
@@ -152,7 +144,6 @@ def oldest(frame: int) -> int:
                 slot += 1
         store(slots, query, np.int32(slot))
         store(lowests, query, np.uint32(lowest))
-    return 0
 
 
 @inlined
@@ -170,10 +161,12 @@ def _prefetch_row(column: int, slot: int, width: int) -> None:
 
 @inlined
 def _move_rows(column: Any, batch: Any, width: int, into_column: bool) -> None:
-    (stored, size), (values, slots, count) = column, batch
+    (stored, size), (values, slots, start, stop) = column, batch
     ahead = _rows_ahead(width)
-    for entry in range(count):
-        if entry + ahead < count:
+    for entry in range(start, min(start + ahead, stop)):
+        _prefetch_row(stored, _entry(slots, entry), width)
+    for entry in range(start, stop):
+        if entry + ahead < stop:
             _prefetch_row(stored, _entry(slots, entry + ahead), width)
         slot, value = _entry(slots, entry), values + entry * width
         if not 0 <= slot < size:
@@ -186,10 +179,10 @@ def _move_rows(column: Any, batch: Any, width: int, into_column: bool) -> None:
 
 
 @inlined
-def _move(frame: int, stored: int, values: int, into_column: bool) -> None:
+def _move(frame: int, start: int, stop: int, stored: int, values: int, into_column: bool) -> None:
     column = stored, dimension(frame, ARGUMENT, 1, 0)
-    batch = values, data(frame, ARGUMENT, 2), dimension(frame, ARGUMENT, 2, 0)
-    width = _entry(data(frame, ARGUMENT, 0), 0)
+    batch = values, data(frame, ARGUMENT, 2), start, stop
+    width = setting(frame, 0)
     # A constant width turns the call to memcpy into one instruction: tags, stamps and keys.
     if width == 2:
         _move_rows(column, batch, 2, into_column)
@@ -201,29 +194,25 @@ def _move(frame: int, stored: int, values: int, into_column: bool) -> None:
         _move_rows(column, batch, width, into_column)
 
 
-def gather(frame: int) -> int:
-    if is_execution(frame):
-        _move(frame, data(frame, ARGUMENT, 1), data(frame, RESULT, 0), False)
-    return 0
+def gather(frame: int, start: int, stop: int) -> None:
+    _move(frame, start, stop, data(frame, ARGUMENT, 1), data(frame, RESULT, 0), False)
 
 
-def scatter(frame: int) -> int:
-    if is_execution(frame):
-        _move(frame, data(frame, RESULT, 0), data(frame, ARGUMENT, 3), True)
-    return 0
+def scatter(frame: int, start: int, stop: int) -> None:
+    _move(frame, start, stop, data(frame, RESULT, 0), data(frame, ARGUMENT, 3), True)
 
 
-def gather_dequantized(frame: int) -> int:
-    if not is_execution(frame):
-        return 0
-    codes, scales = data(frame, ARGUMENT, 0), data(frame, ARGUMENT, 1)
-    slots, rows = data(frame, ARGUMENT, 2), data(frame, RESULT, 0)
-    size, dim = dimension(frame, ARGUMENT, 0, 0), dimension(frame, ARGUMENT, 0, 1)
-    count, ahead = dimension(frame, RESULT, 0, 0), _rows_ahead(dim)
-    for entry in range(count):
-        if entry + ahead < count:
+def gather_dequantized(frame: int, start: int, stop: int) -> None:
+    codes, scales = data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
+    slots, rows = data(frame, ARGUMENT, 3), data(frame, RESULT, 0)
+    size, dim = dimension(frame, ARGUMENT, 1, 0), dimension(frame, ARGUMENT, 1, 1)
+    ahead = _rows_ahead(dim)
+    for entry in range(start - ahead, stop):
+        if entry + ahead < stop:
             _prefetch_row(codes, _entry(slots, entry + ahead), dim)
             _prefetch_row(scales, _entry(slots, entry + ahead), 4)
+        if entry < start:
+            continue
         slot, row = _entry(slots, entry), rows + 4 * dim * entry
         if 0 <= slot < size:
             scale, source = load(np.float32, scales, slot), codes + slot * dim
@@ -231,4 +220,6 @@ def gather_dequantized(frame: int) -> int:
                 store(row, lane, np.float32(load(np.int8, source, lane)) * scale)
         else:
             zero_bytes(row, 4 * dim)
-    return 0
+
+
+BODIES = (probe, locate, oldest, gather, scatter, gather_dequantized)

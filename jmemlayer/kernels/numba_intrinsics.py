@@ -1,4 +1,4 @@
-"""What Numba lacks for the CPU kernels: raw addresses, prefetches and vector comparisons."""
+"""What Numba lacks for the CPU kernels: raw addresses, atomics, prefetches and vectors."""
 
 import functools
 from typing import Any
@@ -43,6 +43,39 @@ def store(_typing: Any, address: Any, index: Any, value: Any) -> Any:
         builder.store(args[2], builder.gep(base, [args[1]]))
 
     return types.void(types.int64, types.int64, value), emit
+
+
+@intrinsic
+def atomic_add(_typing: Any, address: Any, index: Any, amount: Any) -> Any:
+    """Adds to element `index` of the int64 array at `address`, and returns what it held."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        element = builder.gep(builder.inttoptr(args[0], _I64.as_pointer()), [args[1]])
+        return builder.atomic_rmw("add", element, args[2], "seq_cst")
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def call(_typing: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address with a tuple of words. A void one returns garbage."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_I64, [_I64] * len(arguments))
+        words = cgutils.unpack_tuple(builder, args[1])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), words)
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
+@intrinsic(prefer_literal=True)
+def symbol_address(_typing: Any, name: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        symbol = builder.module.globals.get(name.literal_value)
+        symbol = symbol or ir.GlobalVariable(builder.module, _I64, name.literal_value)
+        return builder.ptrtoint(symbol, _I64)
+
+    return types.int64(name), emit
 
 
 @intrinsic

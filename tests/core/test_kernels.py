@@ -1,10 +1,14 @@
 """The kernels of each implementation against NumPy, on contents that no table would hold."""
 
+import concurrent.futures
+
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jmemlayer as jml
 from jmemlayer import grouping, hashing, kernels
 from support.tables import IMPLEMENTATIONS
 
@@ -100,3 +104,20 @@ def test_scale_to(bound):
     words = np.uint32([0, 2**32 - 1, *np.random.default_rng(0).integers(0, 2**32, 500)])
     expected = [word * bound >> 32 for word in words.tolist()]
     assert hashing.scale_to(jnp.asarray(words), bound).tolist() == expected
+
+
+def test_large_batches_from_several_threads_at_once():
+    """They are divided among XLA's threads, which these callers compete for."""
+    ids = np.random.default_rng(0).integers(2**63, size=50_001)
+    rows = np.repeat(ids[:, None] % 127, 40, axis=1)
+
+    def run(implementation):
+        table = jml.Table.create(2**16, 40, max_probe=256, implementation=implementation)
+        table, report = table.write(ids, rows)
+        frozen = table.quantize()
+        return jax.device_get([report, table.read(ids), *(frozen.read(ids) for _ in range(5))])
+
+    expected = run("xla")
+    np.testing.assert_array_equal(expected[1].rows, rows)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        chex.assert_trees_all_equal(expected, *pool.map(run, ["numba"] * 4))

@@ -235,11 +235,13 @@ def test_bad_writes(arguments, error, message):
     assert not table.arrays["rows"].is_deleted()
 
 
-def test_the_library_imports_nothing_heavy():
+def test_importing_starts_no_backend_and_nothing_heavy_and_threads_may_go_first():
     program = """
-import sys
+import concurrent.futures, sys, jax
 from jmemlayer import *
-Table.create(8, 1).read([1])
+jax.config.update("jax_num_cpu_devices", 2)  # Like jax.distributed, it needs JAX not started.
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    list(pool.map(lambda dim: Table.create(8, dim).read([1]), range(1, 5)))
 print(sorted({"duckdb", "grain", "starlette", "uvicorn", "tensorflow", "torch"} & set(sys.modules)))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
