@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
@@ -19,6 +20,7 @@ from jmemlayer.spec import first_device
 MANIFEST = "manifest.json"
 _CHECKPOINT = "checkpoint"
 _MAX_MANIFEST_BYTES = 2**28
+_CHUNK_BYTES = 2**26  # A reader of some buckets reads each chunk that they touch whole.
 
 
 class FormatError(ValueError):
@@ -48,6 +50,7 @@ def write(
     path, files = Path(path).resolve(), files or {}
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} already exists")
+    arrays = {name: array for name, array in arrays.items() if array.size}  # orbax refuses those.
     sums = {name: _checksums(array, block_rows.get(name)) for name, array in arrays.items()}
     content = {
         "about": about,
@@ -65,7 +68,8 @@ def write(
         if arrays:
             # Embeddings barely compress, and trying takes longer than writing them.
             with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)) as saver:
-                saver.save(partial / _CHECKPOINT, ocp.args.PyTreeSave(dict(arrays)))
+                chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
+                saver.save(partial / _CHECKPOINT, ocp.args.PyTreeSave(dict(arrays), chunked))
         with _first_process("commit") as first:
             if first:
                 for marker in partial.glob(f"{_CHECKPOINT}/commit_success.txt"):
@@ -114,8 +118,14 @@ class Folder:
         """Some arrays, each shard read onto its own device. Padding is added or left out."""
         import orbax.checkpoint as ocp
 
+        empty = {
+            name: jnp.zeros(like.shape, like.dtype, device=like.sharding)
+            for name, like in wanted.items()
+            if not like.size
+        }
+        wanted = {name: like for name, like in wanted.items() if name not in empty}
         if not wanted:
-            return {}
+            return empty
         here = jax.sharding.make_single_device_sharding(first_device(None))
         targets = {
             name: ocp.ArrayRestoreArgs(
@@ -139,7 +149,22 @@ class Folder:
                 self._verify(
                     name, arrays[name].dtype == like.dtype and all(a == b for a, b in pairs)
                 )
-        return arrays
+        return arrays | empty
+
+    def read_blocks(self, name: str, rows: range) -> np.ndarray:
+        """Some whole blocks of an array, on the host. orbax restores only whole arrays."""
+        import tensorstore
+
+        with blaming(self.path):
+            base = {"driver": "file", "path": f"{self.path / _CHECKPOINT}/"}
+            spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
+            stored = tensorstore.open(spec, read=True).result()
+            array = stored[rows.start : rows.stop].read().result()
+            size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
+            for start in range(0, len(array), size):
+                crc = _crc_of_array(array[start : start + size])
+                self._verify(name, crc == sums[(rows.start + start) // size])
+        return array
 
     def _verify(self, part: str, intact: bool) -> None:
         if not intact:

@@ -103,7 +103,7 @@ class Manifest:
             {path: TableSpec.from_json(spec) for path, spec in stored["tables"].items()},
             tuple(Read(**read) for read in stored["reads"]),
             stored["encoding"],
-            tuple(stored.get("caches", ())),
+            tuple(stored["caches"]),
         )
 
 

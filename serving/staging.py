@@ -13,6 +13,7 @@ from jax import Array
 from jax.interpreters import partial_eval
 
 from jmemlayer.ids import Int64
+from jmemlayer.memory_layer import MemoryLayer
 from jmemlayer.results import Lookup
 from jmemlayer.serving import tensors
 from jmemlayer.serving.artifact import ID, Manifest, Read, Tensor
@@ -60,14 +61,16 @@ class Stages:
         self._reads = sorted(stages, key=lambda index: (stages[index], index))
 
         reads = tuple(Read(self._all_reads[index][0], stages[index]) for index in self._reads)
+        tables = {p: spec for p, spec in self._specs.items() if p in {r.table for r in reads}}
         self.manifest = Manifest(
             inputs=inputs,
             outputs=_describe_outputs(outputs),
             returns_dict=isinstance(outputs, Mapping),
             parameters=tuple(_describe_parameter(*named[index]) for index in self._parameters),
-            tables={p: spec for p, spec in self._specs.items() if p in {r.table for r in reads}},
+            tables=tables,
             reads=reads,
             encoding=encoding,
+            caches=tuple(p for p in tables if isinstance(table_layers(model)[p], MemoryLayer)),
         )
 
     def parameters_of(self, model: Any) -> dict[str, Array]:

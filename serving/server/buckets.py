@@ -1,12 +1,9 @@
 """Some whole buckets of a published table, in the host's memory."""
 
-import zlib
 from collections.abc import Mapping, Sequence
 
 import numpy as np
-import tensorstore
 
-from jmemlayer import storage
 from jmemlayer.deltas.message import Delta, Rows
 from jmemlayer.geometry import Geometry
 from jmemlayer.serving import artifact
@@ -27,7 +24,8 @@ class Buckets:
         self.spec, self.slots = source.manifest.tables[table], slots
         index = list(source.manifest.tables).index(table)
         self._columns = {
-            name: _read(source.folder, artifact.table_key(index, name), slots) for name in columns
+            name: source.folder.read_blocks(artifact.table_key(index, name), slots)
+            for name in columns
         }
 
     def take(self, slots: np.ndarray) -> dict[str, np.ndarray]:
@@ -47,17 +45,3 @@ def patch(parts: Mapping[str, Buckets], delta: Delta) -> None:
         rows.check(part.spec)
     for part, rows in held:
         part._put(rows)
-
-
-def _read(folder: storage.Folder, name: str, slots: range) -> np.ndarray:
-    """orbax restores only whole arrays, so this reads its Zarr arrays directly."""
-    with storage.blaming(folder.path):
-        base = {"driver": "file", "path": f"{folder.path / storage._CHECKPOINT}/"}
-        spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-        stored = tensorstore.open(spec, read=True).result()
-        array = stored[slots.start : slots.stop].read().result()
-        size, sums = folder._arrays[name]["block_rows"], folder._arrays[name]["crc32"]
-        for start in range(0, len(array), size):
-            crc = zlib.crc32(array[start : start + size].data)
-            folder._verify(name, crc == sums[(slots.start + start) // size])
-    return array

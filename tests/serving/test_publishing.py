@@ -145,6 +145,12 @@ print(json.dumps(scores[0].tolist()))
     np.testing.assert_allclose(json.loads(done.stdout), expected, atol=1e-5)
 
 
+def test_an_empty_parameter(tmp_path):
+    model, inputs = nnx.Dict(empty=nnx.Param(jnp.ones((0, 1)))), {"x": np.ones((2, 0))}
+    serving.publish(tmp_path, model, lambda model, x: x["x"] @ model["empty"][...] + 1, inputs)
+    assert serving.Predictor.load(tmp_path)(inputs).tolist() == [[1], [1]]
+
+
 def test_a_model_with_one_output_and_no_tables(tmp_path):
     linear, x = nnx.Linear(2, 1, rngs=nnx.Rngs(0)), np.eye(2)
     serving.publish(tmp_path, linear, lambda model, inputs: model(inputs["x"])[:, 0], {"x": x})

@@ -22,15 +22,13 @@ from jmemlayer.storage import FormatError
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, wait_until
 
-TABLES = ["memory", "authors"]
 ITEMS = item_ids(range(250))
 
 
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     path, model = tmp_path_factory.mktemp("sharded") / "model", servers.Model(capacity=320)
-    flags = [word for table in TABLES for word in ("--table", table)]
-    with Server(path, *flags, "--shard", "0/2") as a, Server(path, *flags, "--shard", "1/2") as b:
+    with Server(path, "--shard", "0/2") as a, Server(path, "--shard", "1/2") as b:
         servers.write(model, ITEMS)
         publisher = serving.Publisher(model, servers.score, servers.EXAMPLE, per_request=["user"])
         publisher.write(path, publisher.freeze(model))
@@ -58,7 +56,7 @@ def open_front(published, order=(0, 1), deadline=60.0, **options):
         Shards(Options(shard_urls=urls, shard_deadline=deadline), metrics)
     ) as shards:
         # The fronts share their compiled programs.
-        front = Front(published.source, shards, TABLES, replaces=published.front, **options)
+        front = Front(published.source, shards, replaces=published.front, **options)
         published.front = front
         wait_until(lambda: shards.all_up or order != (0, 1))
         yield front, shards, metric
