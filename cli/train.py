@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from jmemlayer.cli import display, options
+from jmemlayer.cli.compare import show_comparison
 from jmemlayer.cli.options import one_line_errors, option
 
 app = typer.Typer()
@@ -17,7 +18,7 @@ app = typer.Typer()
 def demo(
     out: Annotated[Path | None, option("DIR", "Keep the run in this folder.")] = None,
 ) -> None:
-    """Train, publish and score on a synthetic feed, then serve it live. It needs no files."""
+    """Train, score, compare and serve live, on a synthetic feed. It needs no files."""
     from jmemlayer.trainers.demo import run_demo
 
     display.say("The data is synthetic: a generated feed with arriving items, authors and drift.")
@@ -26,6 +27,7 @@ def demo(
     display.show_result(shown.result)
     display.say("One request. Brand-new items miss the cache, and are scored from their author:")
     display.show_table(list(shown.candidates[0]), (row.values() for row in shown.candidates))
+    show_comparison(shown.comparison.records)
     display.say("Live: a trainer follows a growing catalogue, and another process serves it.")
     display.show_table(list(shown.arrivals[0]), (row.values() for row in shown.arrivals))
     seconds = [row["seconds"] for row in shown.arrivals]
@@ -33,6 +35,7 @@ def demo(
         "Time to serve, from a new line in the catalogue's file to a cache hit: "
         f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s."
     )
+    display.say(f"The report is {shown.report}.")
     if out:
         display.say(f"The run is in {out}.")
 

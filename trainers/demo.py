@@ -1,4 +1,4 @@
-"""Trains on a synthetic feed, publishes, scores known and brand-new items, then goes live."""
+"""Trains on a synthetic feed, publishes, scores, compares systems, then goes live."""
 
 import dataclasses
 import tempfile
@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from jmemlayer import serving
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.live_demo import run_live_demo
+from jmemlayer.trainers.replay import compare
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import Progress, Result, quiet, train
 
@@ -22,11 +23,13 @@ class Demo:
     result: Result
     candidates: list[dict[str, Any]]  # One request's items, with `found` and a score a label.
     arrivals: list[dict[str, Any]]  # What `run_live_demo` returns.
+    comparison: compare.Comparison
+    report: Path
 
 
 def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
-    """Keeps the run in `out`, if given."""
-    feed = Feed()
+    """Keeps the run in `out`, if given. Otherwise only the report is kept, in a new folder."""
+    feed, reports = Feed(), out or Path(tempfile.mkdtemp(prefix="jmemlayer-report-"))
     with tempfile.TemporaryDirectory(prefix="jmemlayer-demo-") as folder:
         data = feed.write(Path(folder))
         out = out or Path(folder) / "run"
@@ -41,6 +44,8 @@ def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
         request = {"user_id": [0], "device": ["phone"], "item_id": items, "author_id": authors}
         assert predictor.encoding is not None
         outputs = predictor.predict(predictor.encoding.encode(request))
+        progress("Comparing with a conventional cache", 0, 1)
+        comparison = compare.compare(data, Settings(), reports, title="a synthetic feed")
         progress("Training and serving live", 0, 1)
         (live := Path(folder) / "live").mkdir()
         arrivals = run_live_demo(live)
@@ -51,4 +56,4 @@ def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
             items, authors, outputs["found"], outputs["scores"], strict=True
         )
     ]
-    return Demo(feed, result, candidates, arrivals)
+    return Demo(feed, result, candidates, arrivals, comparison, reports / compare.REPORT)

@@ -29,7 +29,8 @@ def test_demo_then_score(tmp_path):
     shown = jmemlayer("demo --out", tmp_path / "run")
     assert shown.exit_code == 0
     assert all(word in shown.stdout for word in ("synthetic", " yes ", " no ", "Time to serve"))
-    live = shown.stdout.partition("seconds")[2].splitlines()
+    assert "a synthetic feed" in (tmp_path / "run" / "report.html").read_text()
+    live = shown.stdout.partition("Live:")[2].splitlines()
     assert sum(line.split()[1::2][:2] == ["no", "yes"] for line in live) == 8
     (tmp_path / "pairs.csv").write_text("user_id,item_id\n1,1\n1,new\n")
     header, *rows = jmemlayer("score", tmp_path / "run", tmp_path / "pairs.csv").stdout.splitlines()
