@@ -11,6 +11,7 @@ import workloads
 from flax import nnx
 
 import jmemlayer as jml
+from jmemlayer import allocation
 
 _FILL_BATCH = 2**16
 
@@ -50,7 +51,9 @@ class Side:
         return np.asarray(self.table.read(ids).rows)
 
     def own(self):
-        self.table = jax.block_until_ready(jax.tree.map(jnp.copy, self.table))
+        """A copy to donate, in memory like that of a table that was created or restored."""
+        arrays = jax.block_until_ready(jax.tree.map(jnp.copy, self.table.arrays))
+        self.table = jml.Table(allocation.on_huge_pages(arrays), self.table.spec)
 
 
 class Locate(Side):

@@ -1,6 +1,9 @@
 """Allocates the arrays of an empty table, each shard on its own device."""
 
+import ctypes
+import mmap
 import os
+import sys
 from collections.abc import Container
 
 import jax
@@ -10,16 +13,38 @@ from jax import Array
 from jmemlayer.ids import is_tracing
 from jmemlayer.spec import TableSpec, first_device
 
+_LARGE_BYTES = 2**25
+_MADV_COLLAPSE = 25  # Since Linux 6.1.
+
 
 def allocate(spec: TableSpec, only: Container[str] | None = None) -> dict[str, Array]:
     """All zeros: empty tags, free stamps, and the clock at 0."""
-    if not is_tracing():  # Under `eval_shape`, nothing is allocated.
+    concrete = not is_tracing()  # Under `eval_shape`, nothing is allocated.
+    if concrete:
         check_fits(spec)
-    return {
+    arrays = {
         name: jnp.zeros(array.shape, array.dtype, device=array.sharding)
         for name, array in spec.abstract_arrays().items()
         if only is None or name in only
     }
+    return on_huge_pages(arrays) if concrete else arrays
+
+
+def on_huge_pages(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Asks Linux to back large host arrays with huge pages, which donation then keeps.
+
+    With small pages, each access to a large table also misses the TLB. A refusal is harmless.
+    """
+    large = (array for array in arrays.values() if array.nbytes >= _LARGE_BYTES)
+    for shard in (shard for array in large for shard in array.addressable_shards):
+        if sys.platform == "linux" and shard.device.platform == "cpu":
+            address = shard.data.block_until_ready().unsafe_buffer_pointer()
+            start = address + -address % mmap.PAGESIZE
+            length = (address + shard.data.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_COLLAPSE
+            )
+    return arrays
 
 
 def check_fits(spec: TableSpec) -> None:

@@ -65,7 +65,7 @@ def restore(
         spec = TableSpec.from_json(folder.about)
     spec = spec.placed(implementation, mesh, axes)
     allocation.check_fits(spec)
-    table = Table(folder.read_arrays(spec.abstract_arrays()), spec)
+    table = Table(allocation.on_huge_pages(folder.read_arrays(spec.abstract_arrays())), spec)
     if (
         capacity is None
         or spec.geometry.fitting(capacity, spec.geometry.max_probe) == spec.geometry
