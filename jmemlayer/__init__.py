@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jmemlayer.audit import TableCopyWarning as TableCopyWarning
     from jmemlayer.checkpoint import restore as restore
     from jmemlayer.checkpoint import save as save
+    from jmemlayer.checkpoint import save_in_background as save_in_background
     from jmemlayer.commit import committing as committing
     from jmemlayer.commit import metrics as metrics
     from jmemlayer.commit import value_and_grad as value_and_grad
@@ -35,7 +36,7 @@ if TYPE_CHECKING:
 # Each name loads on first use: `jmemlayer --help` need not wait for JAX, nor a predictor for Flax.
 _EXPORTS = {
     "audit": ("DroppedWriteError", "TableCopyWarning"),
-    "checkpoint": ("restore", "save"),
+    "checkpoint": ("restore", "save", "save_in_background"),
     "commit": ("committing", "metrics", "value_and_grad"),
     "cross_features": ("count_overlap",),
     "eviction": ("LRU", "TTL"),

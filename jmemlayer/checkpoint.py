@@ -1,10 +1,13 @@
 """Saves and restores one table."""
 
+import logging
 import shutil
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jmemlayer import allocation, rehashing, storage
@@ -13,6 +16,8 @@ from jmemlayer.spec import TableSpec
 from jmemlayer.table import Table
 
 FORMAT, VERSION = "jmemlayer table", 1
+
+_SAVER = ThreadPoolExecutor(1, "jmemlayer-save")  # One thread, so that saves land in order.
 
 
 def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
@@ -37,6 +42,25 @@ def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
             # Hidden first, so that an interruption leaves no half of a table.
             shutil.rmtree(generation.rename(folder / f".{generation.name}.old"))
     storage.synchronize("saved")
+
+
+def save_in_background(path: str | Path, table: Table, *, overwrite: bool = False) -> Future[None]:
+    """`save` on a thread, from a copy, so that training can go on and donate `table`.
+
+    The future's `result()` waits for it, and raises what `save` would. Call it before the program
+    ends: orbax cannot write while Python shuts down. A failure is also logged.
+    """
+    if jax.process_count() > 1:
+        raise RuntimeError("with several processes a save is a collective: use jml.save")
+
+    def run(copy: Table) -> None:
+        try:
+            save(path, copy, overwrite=overwrite)
+        except Exception as error:
+            logging.getLogger("jmemlayer").error("%s was not saved: %s", path, error)
+            raise
+
+    return _SAVER.submit(run, jax.tree.map(jnp.copy, table))
 
 
 def restore(

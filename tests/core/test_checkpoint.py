@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jmemlayer as jml
+from jmemlayer import storage
 from support.tables import assert_same_arrays
 
 IDS = np.arange(600) * (2**40 + 1) - 1
@@ -116,6 +118,19 @@ def test_another_geometry_version_or_kind_is_refused(saved, tmp_path, edit, mess
     file.write_text(json.dumps(manifest))
     with pytest.raises(jml.FormatError, match=message):
         jml.restore(tmp_path / "table")
+
+
+def test_training_goes_on_during_a_background_save(tmp_path, monkeypatch):
+    table, _ = jml.Table.create(1024, 1).write(IDS, np.ones((600, 1)))
+    trained, write = threading.Event(), storage.write
+    monkeypatch.setattr(storage, "write", lambda *args: trained.wait(60) and write(*args))
+    saving = jml.save_in_background(tmp_path, table)
+    table, _ = table.write(IDS, np.full((600, 1), 2), donate=True)
+    assert (table.read(IDS).rows == 2).all() and not saving.done()
+    trained.set()
+    saving.result()
+    assert (jml.restore(tmp_path).read(IDS).rows == 1).all()
+    assert isinstance(jml.save_in_background(tmp_path, table).exception(), FileExistsError)
 
 
 def test_nothing_saved(tmp_path):
