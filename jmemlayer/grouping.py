@@ -23,20 +23,21 @@ def find_leaders(keys: Array, live: Array, preferred: Array | None = None) -> Ar
     count = len(keys)
     words = keys.astype(jnp.uint32).reshape(count, -1)
     wanted = max(_FEWEST_CELLS_PER_KEY * count, min(_MOST_CELLS_PER_KEY * count, _CACHED_CELLS))
-    cells = 1 << (wanted - 1).bit_length()
+    cell_bits = (wanted - 1).bit_length()
     ranks = positions(keys)
     if preferred is not None:
         ranks += jnp.where(preferred, jnp.int32(count), 0)
 
     def race(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        leaders, attempt = state
+        leaders, multiplier = state
         waiting = live & (leaders < 0)
-        cell = hashing.mix(attempt)
-        for word in words.T:
-            cell = hashing.mix(cell ^ word)
-        cell = (cell & jnp.uint32(cells - 1)).astype(jnp.int32)
+        # A light hash, or XLA would spend longer dividing it among threads than computing it.
+        cell = words[:, 0] * multiplier
+        for word in words.T[1:]:
+            cell = ((cell ^ (cell >> 15)) + word) * multiplier
+        cell = (cell >> (32 - cell_bits)).astype(jnp.int32)
         best = (
-            jnp.zeros(cells, jnp.int32)
+            jnp.zeros(2**cell_bits, jnp.int32)
             .at[cell]
             .max(jnp.where(waiting, ranks, 0), mode="promise_in_bounds")
         )
@@ -44,9 +45,9 @@ def find_leaders(keys: Array, live: Array, preferred: Array | None = None) -> Ar
         winner = jnp.where(winner >= count, winner - count, winner)
         for word in words.T:
             waiting &= _take(word, winner) == word
-        return jnp.where(waiting, winner, leaders), attempt + 1
+        return jnp.where(waiting, winner, leaders), hashing.mix(multiplier) | 1
 
-    start = jnp.full(count, -1, jnp.int32), jnp.uint32(1)
+    start = jnp.full(count, -1, jnp.int32), jnp.uint32(0x9E3779B1)
     return lax.while_loop(lambda state: (live & (state[0] < 0)).any(), race, start)[0]
 
 

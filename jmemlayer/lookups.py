@@ -13,17 +13,17 @@ from jmemlayer.spec import TableSpec
 
 
 def locate(spec: TableSpec, columns: Columns, keys: Array) -> Array:
-    return _by_id(spec, columns, keys, lambda shard, keys, live, _: shard.locate(keys, live)[0])
+    return _by_id(spec, columns, keys, lambda shard, keys, live, _: shard.locate(keys, live).slots)
 
 
 def read(spec: TableSpec, columns: Columns, keys: Array) -> tuple[Array, Array, Array | None]:
     """Rows, whether each was found, and feature words if the table has any."""
 
-    def answer(shard: Shard, keys: Array, live: Array | None, _: None) -> tuple[Any, ...]:
-        slots, found = shard.locate(keys, live)
+    def answer(shard: Shard, keys: Array, live: Array | None, _: Any) -> tuple[Any, ...]:
+        slots, found, homes, _ = shard.locate(keys, live)
         features = shard.gather("features", slots) if spec.num_features else None
         if spec.shares_home:
-            slots = jnp.where(found, slots, spec.geometry.address(keys)[0])
+            slots = jnp.where(found, slots, homes)
         return shard.gather_rows(slots), found, features
 
     return _by_id(spec, columns, keys, answer)

@@ -17,6 +17,13 @@ from jmemlayer.spec import BOOKKEEPING, TableSpec
 Columns = dict[str, Array]
 
 
+class Located(NamedTuple):
+    slots: Array
+    found: Array
+    homes: Array
+    tags: Array
+
+
 class Request(NamedTuple):
     """IDs that ask for a slot."""
 
@@ -67,15 +74,18 @@ class Shard:
         codes, scales = self.columns["rows"], self.columns["scales"]
         return self._kernels.gather_dequantized(codes, scales, self._local(slots))
 
-    def locate(self, keys: Array, live: Array | None = None) -> tuple[Array, Array]:
-        """Discovery: the slot of each ID, and whether it is present. It changes nothing."""
+    def locate(self, keys: Array, live: Array | None = None) -> Located:
+        """Discovery: where each live ID is, if anywhere. It changes nothing."""
         stored, window = (self.columns["tags"], self.columns["keys"]), self.spec.geometry.window
-        if live is None and hasattr(self._kernels, "locate"):
-            return self._kernels.locate(*stored, keys, **window)
+        if self.spec.placement is None and hasattr(self._kernels, "locate"):
+            slots, found, homes, tags = self._kernels.locate(*stored, keys, **window)
+            if live is not None:
+                slots, found = jnp.where(live, slots, -1), live & found
+            return Located(slots, found, homes, tags)
         homes, tags = self.spec.geometry.address(keys)
-        homes = self._local(homes if live is None else jnp.where(live, homes, -1))
-        slots = self._kernels.probe(*stored, tags, keys, homes, **window)
-        return self._global(slots), slots >= 0
+        asked = self._local(homes if live is None else jnp.where(live, homes, -1))
+        slots = self._kernels.probe(*stored, tags, keys, asked, **window)
+        return Located(self._global(slots), slots >= 0, homes, tags)
 
     def oldest(self, homes: Array) -> tuple[Array, Array]:
         """The best slot of each window for a new ID, and that slot's stamp."""
@@ -116,8 +126,7 @@ class Shard:
     def assign(self, request: Request, live: Array, now: Array) -> Grant:
         """Finds or makes a slot for each of some distinct IDs, and stamps it."""
         policy = self.spec.eviction
-        homes, tags = self.spec.geometry.address(request.keys)
-        found, present = self.locate(request.keys, live)
+        found, present, homes, tags = self.locate(request.keys, live)
         previous = self.gather("stamps", found)
         limits = eviction.limit(policy, now, request.stamps)
         wanting = live & request.storable & request.admitted & ~present

@@ -47,18 +47,16 @@ def probe(
 
 def locate(
     tags: Array, keys: Array, query_keys: Array, *, bucket_size: int, max_probe: int
-) -> tuple[Array, Array]:
-    """The hash and `probe` fused, for a whole table: the slots, and whether each is a hit.
+) -> list[Array]:
+    """The hash and `probe` fused, for a whole table: the slots, the hits, the homes and the tags.
 
     It leaves XLA no arithmetic, and XLA runs such a program on the calling thread. The hand-over
     to another thread would take longer than 2,000 lookups.
     """
-    count = len(query_keys)
-    results = [((count,), jnp.int32), ((count,), bool), ((2, count), jnp.uint32)]
-    shapes = [ShapeDtypeStruct(*result) for result in results]
+    dtypes = jnp.int32, bool, jnp.int32, jnp.uint32
+    results = [ShapeDtypeStruct((len(query_keys),), dtype) for dtype in dtypes]
     window = {"bucket_size": bucket_size, "max_probe": max_probe}
-    slots, found, _ = _search(numba_handlers.locate, shapes, tags, keys, query_keys, **window)
-    return slots, found
+    return _search(numba_handlers.locate, results, tags, keys, query_keys, **window)
 
 
 def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> tuple[Array, Array]:

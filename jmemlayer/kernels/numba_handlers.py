@@ -94,8 +94,8 @@ def probe(frame: int, start: int, stop: int) -> None:
 
 def locate(frame: int, start: int, stop: int) -> None:
     query_keys, bucket_size = data(frame, ARGUMENT, 3), setting(frame, 0)
-    slots, found, scratch = data(frame, RESULT, 0), data(frame, RESULT, 1), data(frame, RESULT, 2)
-    query_tags, homes = scratch, scratch + 4 * dimension(frame, RESULT, 0, 0)
+    slots, found = data(frame, RESULT, 0), data(frame, RESULT, 1)
+    homes, query_tags = data(frame, RESULT, 2), data(frame, RESULT, 3)
     num_buckets = dimension(frame, ARGUMENT, 2, 0) // bucket_size
     for query in range(start, stop):
         key = load(np.int64, query_keys, query)
