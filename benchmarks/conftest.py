@@ -1,6 +1,14 @@
 """Prints, for each group of benchmarks, how each side compares with the first."""
 
+import gc
 import itertools
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _free_the_last_tables():
+    gc.collect()  # Gigabytes hang on reference cycles, which the collector is slow to notice.
 
 
 def pytest_terminal_summary(terminalreporter, config):
