@@ -20,11 +20,9 @@ def read(spec: TableSpec, columns: Columns, keys: Array) -> tuple[Array, Array, 
     """Rows, whether each was found, and feature words if the table has any."""
 
     def answer(shard: Shard, keys: Array, live: Array | None, _: Any) -> tuple[Any, ...]:
-        slots, found, homes, _ = shard.locate(keys, live)
-        features = shard.gather("features", slots) if spec.num_features else None
-        if spec.shares_home:
-            slots = jnp.where(found, slots, homes)
-        return shard.gather_rows(slots), found, features
+        located, rows = shard.locate_rows(keys, live)
+        features = shard.gather("features", located.slots) if spec.num_features else None
+        return rows, located.found, features
 
     return _by_id(spec, columns, keys, answer)
 
@@ -64,7 +62,7 @@ def _by_id(
             return None, answer(Shard(spec, columns), keys, live, shared)
 
         # A popular ID crosses the network once from each device, and does not skew the batch.
-        leaders = grouping.find_leaders(keys, live)
+        leaders = grouping.find_leaders(spec.implementation, keys, live)
         routed = routing.at_owners(spec, step, lambda keys: spec.geometry.address(keys)[0])
         _, replies = routed(None, keys, leaders == grouping.positions(keys))
         return None, jax.tree.map(lambda reply: grouping.from_leaders(reply, leaders), replies)

@@ -100,7 +100,8 @@ def _delete(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> tuple
     def run(columns: Columns, counters: Array, batch: Batch) -> tuple[Any, ...]:
         slots = lookups.locate(spec, columns, batch.keys)
         present = batch.mask & (slots >= 0)
-        freed = grouping.find_leaders(slots, present) == grouping.positions(slots)
+        leaders = grouping.find_leaders(spec.implementation, slots, present)
+        freed = leaders == grouping.positions(slots)
         tombstones = {"tags": jnp.full(len(slots), DELETED_TAG, jnp.uint16)}
         columns = updates.put(spec, columns, slots, tombstones, freed)
         counters = counters.at[SIZE].subtract(_count(freed).astype(jnp.uint32))

@@ -55,6 +55,7 @@ class Shard:
         self._first_slot = (
             lax.axis_index(spec.placement.axes) * spec.shard_slots if spec.placement else 0
         )
+        self._fuses = spec.placement is None and spec.implementation == "numba"
         self._reads: dict[str, list[Array]] = {}
 
     def gather(self, name: str, slots: Array) -> Array:
@@ -68,16 +69,10 @@ class Shard:
         slots = after(self._local(slots), self._reads.pop(name, ()))
         self.columns[name] = self._kernels.scatter(column, slots, values)
 
-    def gather_rows(self, slots: Array) -> Array:
-        if not self.spec.frozen:
-            return self.gather("rows", slots)
-        codes, scales = self.columns["rows"], self.columns["scales"]
-        return self._kernels.gather_dequantized(codes, scales, self._local(slots))
-
     def locate(self, keys: Array, live: Array | None = None) -> Located:
         """Discovery: where each live ID is, if anywhere. It changes nothing."""
         stored, window = (self.columns["tags"], self.columns["keys"]), self.spec.geometry.window
-        if self.spec.placement is None and hasattr(self._kernels, "locate"):
+        if self._fuses:
             slots, found, homes, tags = self._kernels.locate(*stored, keys, **window)
             if live is not None:
                 slots, found = jnp.where(live, slots, -1), live & found
@@ -86,6 +81,28 @@ class Shard:
         asked = self._local(homes if live is None else jnp.where(live, homes, -1))
         slots = self._kernels.probe(*stored, tags, keys, asked, **window)
         return Located(self._global(slots), slots >= 0, homes, tags)
+
+    def locate_rows(self, keys: Array, live: Array | None) -> tuple[Located, Array]:
+        """`locate`, and each ID's row."""
+        spec, columns = self.spec, self.columns
+        if self._fuses and spec.frozen and live is None and not spec.shares_home:
+            *found, rows = self._kernels.locate_dequantized(
+                columns["tags"],
+                columns["keys"],
+                keys,
+                columns["rows"],
+                columns["scales"],
+                **spec.geometry.window,
+            )
+            return Located(*found), rows
+        located = self.locate(keys, live)
+        slots = located.slots
+        if spec.shares_home:
+            slots = jnp.where(located.found, slots, located.homes)
+        if not spec.frozen:
+            return located, self.gather("rows", slots)
+        quantized = columns["rows"], columns["scales"]
+        return located, self._kernels.gather_dequantized(*quantized, self._local(slots))
 
     def oldest(self, homes: Array) -> tuple[Array, Array]:
         """The best slot of each window for a new ID, and that slot's stamp."""
@@ -110,7 +127,8 @@ class Shard:
             shard.scatter("stamps", to_pin, jnp.uint32(eviction.PINNED))
             asked, seen = shard.oldest(jnp.where(waiting, homes, -1))
             waiting &= seen < limits
-            won = grouping.find_leaders(asked, waiting) == grouping.positions(asked)
+            leaders = grouping.find_leaders(self.spec.implementation, asked, waiting)
+            won = leaders == grouping.positions(asked)
             claimed, replaced = jnp.where(won, asked, claimed), jnp.where(won, seen, replaced)
             to_pin = jnp.where(won, asked, -1)
             return shard.columns["stamps"], to_pin, waiting & ~won, claimed, replaced

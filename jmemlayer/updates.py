@@ -108,14 +108,18 @@ def _assign(spec: TableSpec, now: Array) -> Step:
         return spec.geometry.address(request.keys)[0]
 
     if spec.placement is None:
-        return _once_for_each_id(step)
+        return _once_for_each_id(spec, step)
     # Who gets a contested slot must not depend on the mesh, so an owner sees all claims at once.
-    return _once_for_each_id(routing.at_owners(spec, _once_for_each_id(step), homes, "everything"))
+    return _once_for_each_id(
+        spec, routing.at_owners(spec, _once_for_each_id(spec, step), homes, "everything")
+    )
 
 
-def _once_for_each_id(step: Step) -> Step:
+def _once_for_each_id(spec: TableSpec, step: Step) -> Step:
     def deduplicated(columns: Columns, request: Request, live: Array) -> tuple[Columns, Grant]:
-        leaders = grouping.find_leaders(request.keys, live, preferred=request.storable)
+        leaders = grouping.find_leaders(
+            spec.implementation, request.keys, live, preferred=request.storable
+        )
         leads = leaders == grouping.positions(live)
         stamps, tiers = jax.tree.map(
             lambda array: grouping.max_to_leaders(array, leaders), (request.stamps, request.tiers)
@@ -150,15 +154,15 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
     if not rule.sums:
         return routing.at_owners(spec, step, slots)
     if spec.placement is None:
-        return _summed_for_each_slot(step)
+        return _summed_for_each_slot(spec, step)
     return _summed_for_each_slot(
-        routing.at_owners(spec, _summed_for_each_slot(step), slots, "slots")
+        spec, routing.at_owners(spec, _summed_for_each_slot(spec, step), slots, "slots")
     )
 
 
-def _summed_for_each_slot(step: Step) -> Step:
+def _summed_for_each_slot(spec: TableSpec, step: Step) -> Step:
     def summed(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array | None]:
-        leaders = grouping.find_leaders(change.slots, live)
+        leaders = grouping.find_leaders(spec.implementation, change.slots, live)
         leads = leaders == grouping.positions(live)
         total = _Change(
             change.slots,

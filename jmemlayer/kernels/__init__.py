@@ -11,7 +11,6 @@ from jmemlayer.ids import is_tracing
 
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 
-_KERNELS = ("probe", "oldest", "gather", "gather_dequantized", "scatter")
 _HOPPER = "9.0"
 
 
@@ -38,10 +37,9 @@ def resolve(implementation: Implementation, device: jax.Device) -> Implementatio
 @functools.cache
 def load(implementation: Implementation) -> Any:
     """The kernels of a resolved implementation. Numba and Pallas are slow to import."""
-    if implementation == "pallas_interpret":
-        compiled = load("pallas")
-        return SimpleNamespace(
-            **{k: functools.partial(getattr(compiled, k), interpret=True) for k in _KERNELS}
-        )
-    module = "pallas_kernels" if implementation == "pallas" else f"kernels.{implementation}"
-    return importlib.import_module(f"jmemlayer.{module}")
+    if not implementation.startswith("pallas"):
+        return importlib.import_module(f"jmemlayer.kernels.{implementation}")
+    pallas = importlib.import_module("jmemlayer.pallas_kernels")
+    interpret = implementation == "pallas_interpret"
+    own = {k: functools.partial(getattr(pallas, k), interpret=interpret) for k in pallas.__all__}
+    return SimpleNamespace(argmax_by_key=load("xla").argmax_by_key, **own)

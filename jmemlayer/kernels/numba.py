@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jmemlayer.kernels import numba_ffi, numba_handlers
+from jmemlayer.kernels import numba_ffi, numba_handlers, xla
 from jmemlayer.kernels.numba_intrinsics import TAG_LANES
 
 # Rough costs of an entry, which decide how a batch is divided among threads.
@@ -35,6 +35,7 @@ def probe(
     return _search(
         numba_handlers.probe,
         ShapeDtypeStruct(homes.shape, jnp.int32),
+        0,
         tags,
         keys,
         query_keys,
@@ -53,10 +54,18 @@ def locate(
     It leaves XLA no arithmetic, and XLA runs such a program on the calling thread. The hand-over
     to another thread would take longer than 2,000 lookups.
     """
-    dtypes = jnp.int32, bool, jnp.int32, jnp.uint32
-    results = [ShapeDtypeStruct((len(query_keys),), dtype) for dtype in dtypes]
     window = {"bucket_size": bucket_size, "max_probe": max_probe}
-    return _search(numba_handlers.locate, results, tags, keys, query_keys, **window)
+    return _search(numba_handlers.locate, _located(query_keys), 0, tags, keys, query_keys, **window)
+
+
+def locate_dequantized(
+    tags: Array, keys: Array, query_keys: Array, codes: Array, scales: Array, **window: int
+) -> list[Array]:
+    """`locate`'s results, and then `gather_dequantized`'s. A helping thread wakes once for both."""
+    rows = _dequantized(codes, scales, len(query_keys))
+    body, results = numba_handlers.locate_dequantized, [*_located(query_keys), rows]
+    cost = _row_nanoseconds(rows)
+    return _search(body, results, cost, tags, keys, query_keys, codes, scales, **window)
 
 
 def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> tuple[Array, Array]:
@@ -74,9 +83,7 @@ def gather(column: Array, slots: Array) -> Array:
 
 
 def gather_dequantized(codes: Array, scales: Array, slots: Array) -> Array:
-    _expect(codes, jnp.int8, len(codes), codes.shape[1])
-    _expect(scales, jnp.float32, len(codes))
-    result = ShapeDtypeStruct((len(slots), codes.shape[1]), jnp.float32)
+    result = _dequantized(codes, scales, len(slots))
     plan = _row_plan(result, slots)
     return _call(numba_handlers.gather_dequantized, plan, result, codes, scales, slots)
 
@@ -87,6 +94,15 @@ def scatter(column: Array, slots: Array, values: Array) -> Array:
     return _call(
         numba_handlers.scatter, plan, result, column, slots, values, input_output_aliases={1: 0}
     )
+
+
+def argmax_by_key(keys: Array, ranks: Array) -> Array:
+    _expect(keys, jnp.uint32, len(keys), min(keys.shape[1], 2))
+    _expect(ranks, jnp.int32, len(keys))
+    bits = xla.cell_bits(len(keys))
+    results = ShapeDtypeStruct(ranks.shape, jnp.int32), ShapeDtypeStruct((2**bits,), jnp.int32)
+    plan = 1, 1, bits  # To the threads it is one entry, since all keys share the cells.
+    return _call(numba_handlers.argmax_by_key, plan, results, keys, ranks)[0]
 
 
 def _call(
@@ -102,6 +118,7 @@ def _call(
 def _search(
     body: numba_ffi.Body,
     results: Any,
+    more_nanoseconds: float,
     tags: Array,
     keys: Array,
     query_keys: Array,
@@ -112,7 +129,7 @@ def _search(
     _expect(keys, jnp.uint32, len(tags), 2)
     _expect(query_keys, jnp.uint32, len(query_keys), 2)
     padded = jnp.pad(tags, (0, TAG_LANES - len(tags))) if len(tags) < TAG_LANES else tags
-    plan = len(query_keys), _SEARCH_NANOSECONDS, *_window(tags, **window)
+    plan = len(query_keys), _SEARCH_NANOSECONDS + more_nanoseconds, *_window(tags, **window)
     return _call(body, plan, results, padded, keys, query_keys, *others)
 
 
@@ -124,8 +141,26 @@ def _window(column: Array, bucket_size: int, max_probe: int) -> tuple[int, int]:
 
 def _row_plan(rows: Any, slots: Array) -> tuple[int, float, int]:
     _expect(slots, jnp.int32, len(slots))
-    width = math.prod(rows.shape[1:]) * rows.dtype.itemsize
-    return len(slots), _PADDED_NANOSECONDS + width / _BYTES_PER_NANOSECOND, width
+    return len(slots), _row_nanoseconds(rows), _row_bytes(rows)
+
+
+def _row_bytes(rows: Any) -> int:
+    return math.prod(rows.shape[1:]) * rows.dtype.itemsize
+
+
+def _row_nanoseconds(rows: Any) -> float:
+    return _PADDED_NANOSECONDS + _row_bytes(rows) / _BYTES_PER_NANOSECOND
+
+
+def _located(query_keys: Array) -> list[ShapeDtypeStruct]:
+    dtypes = jnp.int32, bool, jnp.int32, jnp.uint32
+    return [ShapeDtypeStruct((len(query_keys),), dtype) for dtype in dtypes]
+
+
+def _dequantized(codes: Array, scales: Array, count: int) -> ShapeDtypeStruct:
+    _expect(codes, jnp.int8, len(codes), codes.shape[1])
+    _expect(scales, jnp.float32, len(codes))
+    return ShapeDtypeStruct((count, codes.shape[1]), jnp.float32)
 
 
 def _expect(array: Array, dtype: Any, *shape: int) -> None:

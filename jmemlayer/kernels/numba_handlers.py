@@ -30,11 +30,22 @@ from jmemlayer.kernels.xla import EMPTY_TAG, NO_STAMP
 _AHEAD = 32  # Entries between a prefetch and its use.
 _AHEAD_BYTES = 8192  # The same for wide rows, which would otherwise flush the first-level cache.
 _STAMP_LANES = 32
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+_PROBES_PER_BLOCK = (
+    256  # Their tags are scanned, and then their keys, which have arrived, confirmed.
+)
 
 
 @inlined
 def _entry(array: int, index: int) -> Any:
     return np.int64(load(np.int32, array, index))
+
+
+@inlined
+def _stops(tags: int, slot: int, tag: int) -> tuple[Any, Any]:
+    """Among the tags from `slot`: a bit for each that is `tag`, and one for each that is empty."""
+    address = tags + 2 * slot
+    return tags_equal(address, np.uint16(tag)), tags_equal(address, np.uint16(EMPTY_TAG))
 
 
 @inlined
@@ -48,11 +59,10 @@ def _next_tag(table: Any, home: int, distance: int, tag: int) -> tuple[int, int]
         slot = home - offset + position
         lanes = min(TAG_LANES, bucket_size - position, max_probe - distance)
         start = min(slot, size - TAG_LANES)  # The load stays inside the buffer.
-        matches = tags_equal(tags + 2 * start, np.uint16(tag)) >> (slot - start)
-        empties = tags_equal(tags + 2 * start, np.uint16(EMPTY_TAG)) >> (slot - start)
-        lane = lowest_bit(matches | empties)
+        matches, empties = _stops(tags, start, tag)
+        lane = lowest_bit((matches | empties) >> (slot - start))
         if lane < lanes:
-            return slot + lane if matches >> lane & 1 else -1, distance + lane
+            return slot + lane if matches >> (slot - start + lane) & 1 else -1, distance + lane
         distance += lanes
     return -1, distance
 
@@ -61,26 +71,37 @@ def _next_tag(table: Any, home: int, distance: int, tag: int) -> tuple[int, int]
 def _probe(frame: int, start: int, stop: int, query_tags: int, homes: int) -> None:
     tags, keys = data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
     query_keys, slots = data(frame, ARGUMENT, 3), data(frame, RESULT, 0)
-    size = dimension(frame, ARGUMENT, 2, 0)
-    table = tags, dimension(frame, ARGUMENT, 1, 0), setting(frame, 0), setting(frame, 1)
+    size, bucket_size, max_probe = (
+        dimension(frame, ARGUMENT, 2, 0),
+        setting(frame, 0),
+        setting(frame, 1),
+    )
+    table = tags, dimension(frame, ARGUMENT, 1, 0), bucket_size, max_probe
+    first_lanes, distance = min(TAG_LANES, max_probe), 0
 
-    # Three stages, `_AHEAD` entries apart: fetch the tags, scan them, confirm the key.
-    distance = 0
-    for step in range(start - _AHEAD, stop + _AHEAD):
-        if step + _AHEAD < stop:
-            window = tags + 2 * _entry(homes, step + _AHEAD)
+    for query in range(start, min(start + _AHEAD, stop)):
+        prefetch_bytes(tags + 2 * _entry(homes, query), 2 * TAG_LANES)
+    for first in range(start, stop, _PROBES_PER_BLOCK):
+        last = min(first + _PROBES_PER_BLOCK, stop)
+        for query in range(first, last):
+            window = tags + 2 * _entry(homes, min(query + _AHEAD, stop - 1))
             prefetch(window)
             prefetch(window + CACHE_LINE)
             if distance >= TAG_LANES:  # One long scan means a full table, and so more of them.
-                prefetch_bytes(window + 2 * CACHE_LINE, 2 * CACHE_LINE)
-        if start <= step < stop:
-            home, slot = _entry(homes, step), -1
+                for line in range(2, 5):
+                    prefetch(window + line * CACHE_LINE)
+            home, tag, slot = _entry(homes, query), _entry(query_tags, query), -1
             if 0 <= home < size:
-                slot, distance = _next_tag(table, home, 0, _entry(query_tags, step))
+                # Most scans end in their first load, which need not wait for the division.
+                matches, empties = _stops(tags, home, tag) if home <= size - TAG_LANES else (0, 0)
+                distance = lowest_bit(matches | empties)
+                if distance < min(first_lanes, bucket_size - remainder(home, bucket_size)):
+                    slot = (home + distance) | ((matches >> distance & 1) - 1)
+                else:
+                    slot, distance = _next_tag(table, home, 0, tag)
                 prefetch(keys + 8 * slot)
-            store(slots, step, np.int32(slot))
-        query = step - _AHEAD
-        if query >= start:
+            store(slots, query, np.int32(slot))
+        for query in range(first, last):
             slot, key, searched = _entry(slots, query), load(np.int64, query_keys, query), -1
             while slot >= 0 and load(np.int64, keys, slot) != key:
                 home, tag = _entry(homes, query), _entry(query_tags, query)
@@ -92,7 +113,8 @@ def probe(frame: int, start: int, stop: int) -> None:
     _probe(frame, start, stop, data(frame, ARGUMENT, 4), data(frame, ARGUMENT, 5))
 
 
-def locate(frame: int, start: int, stop: int) -> None:
+@inlined
+def _locate(frame: int, start: int, stop: int) -> None:
     query_keys, bucket_size = data(frame, ARGUMENT, 3), setting(frame, 0)
     slots, found = data(frame, RESULT, 0), data(frame, RESULT, 1)
     homes, query_tags = data(frame, RESULT, 2), data(frame, RESULT, 3)
@@ -105,6 +127,10 @@ def locate(frame: int, start: int, stop: int) -> None:
     _probe(frame, start, stop, query_tags, homes)
     for query in range(start, stop):
         store(found, query, np.uint8(_entry(slots, query) >= 0))
+
+
+def locate(frame: int, start: int, stop: int) -> None:
+    _locate(frame, start, stop)
 
 
 @inlined
@@ -202,10 +228,11 @@ def scatter(frame: int, start: int, stop: int) -> None:
     _move(frame, start, stop, data(frame, RESULT, 0), data(frame, ARGUMENT, 3), True)
 
 
-def gather_dequantized(frame: int, start: int, stop: int) -> None:
-    codes, scales = data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
-    slots, rows = data(frame, ARGUMENT, 3), data(frame, RESULT, 0)
-    size, dim = dimension(frame, ARGUMENT, 1, 0), dimension(frame, ARGUMENT, 1, 1)
+@inlined
+def _dequantize(frame: int, start: int, stop: int, first: int, slots: int, rows: int) -> None:
+    """The codes are argument `first`, and the scales the next."""
+    codes, scales = data(frame, ARGUMENT, first), data(frame, ARGUMENT, first + 1)
+    size, dim = dimension(frame, ARGUMENT, first, 0), dimension(frame, ARGUMENT, first, 1)
     ahead = _rows_ahead(dim)
     for entry in range(start - ahead, stop):
         if entry + ahead < stop:
@@ -222,4 +249,59 @@ def gather_dequantized(frame: int, start: int, stop: int) -> None:
             zero_bytes(row, 4 * dim)
 
 
-BODIES = (probe, locate, oldest, gather, scatter, gather_dequantized)
+def gather_dequantized(frame: int, start: int, stop: int) -> None:
+    _dequantize(frame, start, stop, 1, data(frame, ARGUMENT, 3), data(frame, RESULT, 0))
+
+
+def locate_dequantized(frame: int, start: int, stop: int) -> None:
+    _locate(frame, start, stop)
+    _dequantize(frame, start, stop, 4, data(frame, RESULT, 0), data(frame, RESULT, 4))
+
+
+@inlined
+def _argmax_by_key(frame: int, key_type: Any) -> None:
+    keys, ranks = data(frame, ARGUMENT, 1), data(frame, ARGUMENT, 2)
+    results, cells = data(frame, RESULT, 0), data(frame, RESULT, 1)
+    count, bits = dimension(frame, ARGUMENT, 2, 0), setting(frame, 0)
+    # No result depends on the hash. Seeded by an address, no choice of keys can make it slow.
+    multiplier = np.uint64(cells | 1) * _GOLDEN_RATIO
+    for entry in range(count):
+        mixed = np.uint64(load(key_type, keys, entry)) * multiplier
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * _GOLDEN_RATIO
+        store(results, entry, np.int32(mixed >> np.uint64(64 - bits)))
+
+    # A cell holds 1 more than the position of its key's best entry so far.
+    zero_bytes(cells, 4 << bits)
+    for entry in range(count):
+        prefetch(cells + 4 * _entry(results, min(entry + _AHEAD, count - 1)))
+        key, rank, cell = load(key_type, keys, entry), _entry(ranks, entry), _entry(results, entry)
+        while rank >= 0:
+            best = _entry(cells, cell) - 1
+            best += (entry + 1) & (best >> 63)  # An empty cell is its own, with no branch.
+            if load(key_type, keys, best) == key:
+                store(cells, cell, np.int32(1 + (entry if rank > _entry(ranks, best) else best)))
+                break
+            cell = (cell + 1) & ((1 << bits) - 1)
+        store(results, entry, np.int32(cell))
+    for entry in range(count):
+        best = _entry(cells, _entry(results, entry)) - 1
+        store(results, entry, np.int32(best | _entry(ranks, entry) >> 63))
+
+
+def argmax_by_key(frame: int, _start: int, _stop: int) -> None:
+    if dimension(frame, ARGUMENT, 1, 1) == 2:
+        _argmax_by_key(frame, np.uint64)
+    else:
+        _argmax_by_key(frame, np.uint32)
+
+
+BODIES = (
+    probe,
+    locate,
+    oldest,
+    gather,
+    scatter,
+    gather_dequantized,
+    locate_dequantized,
+    argmax_by_key,
+)

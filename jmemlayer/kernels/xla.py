@@ -8,10 +8,14 @@ A home or slot outside the table marks padding: nothing is read or written for i
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jmemlayer import hashing
+
 EMPTY_TAG = 0
 NO_STAMP = 0xFFFFFFFF
 
 _PROBE_STRIDE = 16  # Slots examined by each turn of the probe's loop.
+# More cells mean fewer collisions, for as long as they stay in the cache.
+_FEWEST_CELLS_PER_KEY, _MOST_CELLS_PER_KEY, _CACHED_CELLS = 4, 16, 2**16
 
 
 def probe(
@@ -78,6 +82,52 @@ def gather_dequantized(codes: Array, scales: Array, slots: Array) -> Array:
 def scatter(column: Array, slots: Array, values: Array) -> Array:
     """`column` with `values` at `slots`, which are distinct apart from padding. In place."""
     return column.at[slots].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def argmax_by_key(keys: Array, ranks: Array) -> Array:
+    """For each entry, the position of the highest rank among those with its key; -1 for padding.
+
+    A sort would cost ten times as much on a CPU. Instead the entries race for the cells of a
+    scratch array, where the highest rank wins whatever the order; those that lose to another key
+    try again with a new hash. Each round leaves a much smaller share than the one before.
+
+    Args:
+        keys: uint32[n, 1] or uint32[n, 2].
+        ranks: int32[n]. That of entry `i` is `i` or `i + n`; or -1, for padding.
+    """
+    count, bits, live = len(keys), cell_bits(len(keys)), ranks >= 0
+
+    def race(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        leaders, multiplier = state
+        waiting = live & (leaders < 0)
+        # A light hash, or XLA would spend longer dividing it among threads than computing it.
+        cell = keys[:, 0] * multiplier
+        for word in keys.T[1:]:
+            cell = ((cell ^ (cell >> 15)) + word) * multiplier
+        cell = (cell >> (32 - bits)).astype(jnp.int32)
+        best = (
+            jnp.zeros(2**bits, jnp.int32)
+            .at[cell]
+            .max(jnp.where(waiting, ranks, 0), mode="promise_in_bounds")
+        )
+        winner = _take(best, cell)
+        winner = jnp.where(winner >= count, winner - count, winner)
+        for word in keys.T:
+            waiting &= _take(word, winner) == word
+        return jnp.where(waiting, winner, leaders), hashing.mix(multiplier) | 1
+
+    start = jnp.full(count, -1, jnp.int32), jnp.uint32(0x9E3779B1)
+    return lax.while_loop(lambda state: (live & (state[0] < 0)).any(), race, start)[0]
+
+
+def cell_bits(count: int) -> int:
+    """The logarithm of the scratch cells that `argmax_by_key` takes for `count` entries."""
+    wanted = max(_FEWEST_CELLS_PER_KEY * count, min(_MOST_CELLS_PER_KEY * count, _CACHED_CELLS))
+    return (wanted - 1).bit_length()
+
+
+def _take(values: Array, indices: Array) -> Array:
+    return values.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _inside(column: Array, slots: Array) -> Array:

@@ -80,16 +80,21 @@ def test_dequantized_rows(implementation, dim):
     np.testing.assert_array_equal(rows, np.pad(codes * scales[:, None], [(0, 4), (0, 0)]))
 
 
-@pytest.mark.parametrize("distinct", [1, 30, 5000])
-def test_leaders_are_the_last_preferred_occurrence(distinct):
-    rng = np.random.default_rng(distinct)
-    keys = rng.choice(rng.integers(0, 2**32, (distinct, 2), np.uint32), 2000)
-    live, preferred = rng.random((2, 2000)) < 0.8
+@pytest.mark.parametrize("implementation", ["numba", "xla"])
+@pytest.mark.parametrize(
+    ("count", "values", "words"), [(1, 1, 2), (2000, 1, 2), (2000, 30, 1), (40_000, 300, 2)]
+)
+def test_leaders_are_the_last_preferred_occurrence(implementation, count, values, words):
+    rng = np.random.default_rng(values)
+    # Few words, so that keys half match.
+    keys = rng.choice(rng.integers(0, 2**32, values, np.uint32), (count, words))
+    live, preferred = rng.random((2, count)) < 0.8
     best = {}
     for i in sorted(np.flatnonzero(live), key=preferred.__getitem__):
         best[tuple(keys[i])] = i
     expected = [best[tuple(key)] if alive else -1 for key, alive in zip(keys, live, strict=True)]
-    assert jax.jit(grouping.find_leaders)(keys, live, preferred).tolist() == expected
+    find = jax.jit(grouping.find_leaders, static_argnums=0)
+    assert find(implementation, keys, live, preferred).tolist() == expected
 
 
 @pytest.mark.parametrize("add", [grouping.sum_to_leaders, grouping.sorted_sum_to_leaders])
