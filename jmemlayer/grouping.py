@@ -40,7 +40,9 @@ def sum_to_leaders(values: Array, leaders: Array) -> Array:
     """Each group's sum, at its leader, with the same rounding on every run."""
     if jax.default_backend() != "cpu":
         return sorted_sum_to_leaders(values, leaders)
-    return jnp.zeros_like(values).at[leaders].add(values, mode="drop", wrap_negative_indices=False)
+    leads = leaders == positions(leaders)
+    repeats = jnp.where(leads[:, None], values, 0).at[jnp.where(leads, -1, leaders)]
+    return repeats.add(values, mode="drop", wrap_negative_indices=False)
 
 
 def sorted_sum_to_leaders(values: Array, leaders: Array) -> Array:

@@ -29,7 +29,7 @@ class Descent:
     optimizer: RowOptimizer
     init_scale: float
     seed: int
-    sums = True
+    sums = computes = True
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
         initial = self.initial_rows(partition.stored("keys"))

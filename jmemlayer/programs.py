@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jmemlayer import audit, batches, eviction, grouping, hashing, lookups, routing, updates
@@ -76,12 +77,12 @@ def _update(
         columns, (grant, changed, set_aside) = updates.update(
             policy, columns, request, values, batch.mask, rule, now, counters[WRITES]
         )
-        growth = _count(grant.leads & grant.inserted & ~grant.evicted).astype(jnp.uint32)
-        advanced = jnp.maximum(counters[CLOCK], now), counters[WRITES] + 1, counters[SIZE] + growth
-        # A batch of nothing but padding leaves no trace.
-        counters = jnp.where(batch.mask.any(), jnp.stack(advanced), counters)
+        metrics, live = _metrics(spec, request, grant, batch.mask, set_aside, now)
+        size = counters[SIZE] + (metrics["inserts"] - metrics["evictions"]).astype(jnp.uint32)
+        advanced = jnp.stack([jnp.maximum(counters[CLOCK], now), counters[WRITES] + 1, size])
+        counters = jnp.where(live > 0, advanced, counters)  # Mere padding leaves no trace.
+        occupancy = size.astype(jnp.float32) / float(spec.geometry.capacity)
         written = batch.mask & request.storable & (grant.slots >= 0) & ~set_aside
-        non_finite = _count(batch.mask & ~request.storable | set_aside & grant.leads)
         evicted = grant.leads & grant.evicted
         entries = (
             written,
@@ -90,7 +91,7 @@ def _update(
             Int64(jnp.where(evicted[:, None], grant.evicted_keys, 0)),
             changed,
         )
-        return columns, counters, entries, _metrics(spec, request, grant, non_finite, counters, now)
+        return columns, counters, entries, Metrics(occupancy=occupancy, **metrics)
 
     arrays, (entries, metrics) = _change(spec, run, arrays, batch, reads, now)
     return arrays, WriteReport._make([*entries, metrics])
@@ -104,7 +105,7 @@ def _delete(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> tuple
         freed = leaders == grouping.positions(slots)
         tombstones = {"tags": jnp.full(len(slots), DELETED_TAG, jnp.uint16)}
         columns = updates.put(spec, columns, slots, tombstones, freed)
-        counters = counters.at[SIZE].subtract(_count(freed).astype(jnp.uint32))
+        counters = counters.at[SIZE].subtract(freed.sum(dtype=jnp.uint32))
         return columns, counters, jnp.where(present, slots, -1), None
 
     arrays, (slots, _) = _change(spec, run, arrays, batch, reads)
@@ -118,11 +119,11 @@ def _put(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> Columns:
         slots = batch.keys[:, 0]
         live = (slots >= 0) & (slots < spec.geometry.capacity) & batch.mask
         before = lookups.take(spec, {"tags": columns["tags"]}, slots)["tags"]
-        growth = _count(live & (batch.values["tags"] >= FIRST_TAG)) - _count(
-            live & (before >= FIRST_TAG)
+        added, removed = _sums(
+            spec, *(live & (tags >= FIRST_TAG) for tags in (batch.values["tags"], before))
         )
         columns = updates.put(spec, columns, slots, batch.values, after(live, before))
-        return columns, counters.at[SIZE].add(growth.astype(jnp.uint32)), None, None
+        return columns, counters.at[SIZE].add((added - removed).astype(jnp.uint32)), None, None
 
     return _change(spec, run, arrays, batch, reads)[0]
 
@@ -190,21 +191,25 @@ def _request(
 
 
 def _metrics(
-    spec: TableSpec, request: Request, grant: Grant, non_finite: Array, counters: Array, now: Array
-) -> Metrics:
+    spec: TableSpec, request: Request, grant: Grant, live: Array, set_aside: Array, now: Array
+) -> tuple[dict[str, Array], Array]:
+    """All of `Metrics` but the occupancy; and the number of live entries."""
     absent = grant.leads & request.storable & (grant.slots < 0)
     aged = grant.leads & grant.evicted & ~grant.evicted_background
-    ages = (jnp.maximum(now, grant.evicted_at) - grant.evicted_at).astype(jnp.float32)
-    return Metrics(
-        hits=_count(grant.leads & (grant.slots >= 0) & ~grant.inserted),
-        inserts=_count(grant.leads & grant.inserted),
-        evictions=_count(grant.leads & grant.evicted),
-        refusals=_count(absent & request.admitted),
-        unadmitted=_count(absent & ~request.admitted),
-        non_finite=non_finite,
-        occupancy=counters[SIZE].astype(jnp.float32) / float(spec.geometry.capacity),
-        eviction_age=ages.sum(where=aged) / jnp.maximum(_count(aged), 1).astype(jnp.float32),
+    masks = {
+        "hits": grant.leads & (grant.slots >= 0) & ~grant.inserted,
+        "inserts": grant.leads & grant.inserted,
+        "evictions": grant.leads & grant.evicted,
+        "refusals": absent & request.admitted,
+        "unadmitted": absent & ~request.admitted,
+        "non_finite": live & ~request.storable | set_aside & grant.leads,
+    }
+    ages = jnp.where(aged, jnp.maximum(now, grant.evicted_at) - grant.evicted_at, 0)
+    *counts, num_aged, num_live, age = _sums(
+        spec, *masks.values(), aged, live, ages.astype(jnp.float32)
     )
+    age /= jnp.maximum(num_aged, 1).astype(jnp.float32)
+    return dict(zip(masks, counts, strict=True), eviction_age=age), num_live
 
 
 def finite_rows(rows: Array) -> Array:
@@ -221,8 +226,14 @@ def _columns(spec: TableSpec, arrays: Columns) -> Columns:
     return {column.name: lax.stop_gradient(arrays[column.name]) for column in spec.columns}
 
 
-def _count(mask: Array) -> Array:
-    return mask.sum(dtype=jnp.int32)
+def _sums(spec: TableSpec, *arrays: Array) -> Sequence[Array]:
+    """Masks count as int32."""
+    numbers = tuple(x.astype(jnp.int32) if x.dtype == bool else x for x in arrays)
+    if not spec.on_one_cpu:
+        return [x.sum(dtype=x.dtype) for x in numbers]
+    # In one pass: there, each `sum` would be four operations.
+    zeros = tuple(np.zeros((), x.dtype) for x in numbers)
+    return lax.reduce(numbers, zeros, lambda a, b: tuple(map(lax.add, a, b)), (0,))
 
 
 def _at_least_one(array: Array) -> Array:

@@ -55,7 +55,6 @@ class Shard:
         self._first_slot = (
             lax.axis_index(spec.placement.axes) * spec.shard_slots if spec.placement else 0
         )
-        self._fuses = spec.placement is None and spec.implementation == "numba"
         self._reads: dict[str, list[Array]] = {}
 
     def gather(self, name: str, slots: Array) -> Array:
@@ -72,7 +71,7 @@ class Shard:
     def locate(self, keys: Array, live: Array | None = None) -> Located:
         """Discovery: where each live ID is, if anywhere. It changes nothing."""
         stored, window = (self.columns["tags"], self.columns["keys"]), self.spec.geometry.window
-        if self._fuses:
+        if self.spec.on_one_cpu:
             slots, found, homes, tags = self._kernels.locate(*stored, keys, **window)
             if live is not None:
                 slots, found = jnp.where(live, slots, -1), live & found
@@ -85,7 +84,7 @@ class Shard:
     def locate_rows(self, keys: Array, live: Array | None) -> tuple[Located, Array]:
         """`locate`, and each ID's row."""
         spec, columns = self.spec, self.columns
-        if self._fuses and spec.frozen and live is None and not spec.shares_home:
+        if spec.on_one_cpu and spec.frozen and live is None and not spec.shares_home:
             *found, rows = self._kernels.locate_dequantized(
                 columns["tags"],
                 columns["keys"],

@@ -73,6 +73,11 @@ class TableSpec:
         return self.dtype == "int8"
 
     @property
+    def on_one_cpu(self) -> bool:
+        """Whether the number of operations, and not their size, decides what a small call costs."""
+        return self.placement is None and self.implementation == "numba"
+
+    @property
     def columns(self) -> tuple[Column, ...]:
         wanted = {
             Column("tags", (), "uint16"): True,

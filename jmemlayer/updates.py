@@ -12,12 +12,15 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jmemlayer import grouping, routing
+from jmemlayer import grouping, kernels, routing
+from jmemlayer.kernels import xla
 from jmemlayer.routing import Step
 from jmemlayer.shard import Columns, Grant, Request, Shard
 from jmemlayer.spec import TableSpec
+
+_CHUNK_ELEMENTS = 2**18
 
 
 class Partition(NamedTuple):
@@ -35,6 +38,10 @@ class Rule(Protocol):
     def sums(self) -> bool:
         """Whether the rows of a repeated ID add up. Otherwise its last occurrence wins."""
 
+    @property
+    def computes(self) -> bool:
+        """Whether it makes temporaries of the rows' size, and may set results aside."""
+
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array | None]:
         """New entries for some columns; and where a non-finite result was set aside, if any."""
 
@@ -43,7 +50,7 @@ class Rule(Protocol):
 class Assign:
     """Stores the values as they are."""
 
-    sums = False
+    sums = computes = False
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, None]:
         return values, None
@@ -151,6 +158,8 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
     def slots(change: _Change) -> Array:
         return change.slots
 
+    if rule.computes:
+        step = _in_chunks(spec, step)
     if not rule.sums:
         return routing.at_owners(spec, step, slots)
     if spec.placement is None:
@@ -158,6 +167,30 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
     return _summed_for_each_slot(
         spec, routing.at_owners(spec, _summed_for_each_slot(spec, step), slots, "slots")
     )
+
+
+def _in_chunks(spec: TableSpec, step: Step) -> Step:
+    """On a CPU, a rule's temporaries should stay in the cache, and need no new pages."""
+    size = max(1, _CHUNK_ELEMENTS // spec.dim)
+
+    def chunked(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array]:
+        count = len(live)
+        if count < 2 * size or spec.implementation != "numba":
+            return step(columns, change, live)
+        # Only live entries are visited, so a batch costs what its distinct IDs do.
+        (order,) = jnp.nonzero(live, size=count + -count % size, fill_value=-1)
+        gather = kernels.load(spec.implementation).gather
+
+        def chunk(index: Array, state: tuple[Columns, Array]) -> tuple[Columns, Array]:
+            taken = lax.dynamic_slice_in_dim(order, index * size, size).astype(jnp.int32)
+            part = jax.tree.map(lambda array: gather(array, taken), change)
+            columns, set_aside = step(state[0], part, taken >= 0)
+            return columns, xla.scatter(state[1], taken, set_aside)
+
+        chunks = (live.sum(dtype=jnp.int32) + (size - 1)) // size
+        return lax.fori_loop(0, chunks, chunk, (columns, jnp.zeros_like(live)))
+
+    return chunked
 
 
 def _summed_for_each_slot(spec: TableSpec, step: Step) -> Step:

@@ -144,7 +144,7 @@ class Artifact:
         for index, spec in enumerate(specs.values()):
             allocation.check_fits(spec)
             wanted |= {table_key(index, name): a for name, a in spec.abstract_arrays().items()}
-        arrays = self.folder.read_arrays(wanted)
+        arrays = allocation.on_huge_pages(self.folder.read_arrays(wanted))
         tables = {
             path: Table({name: arrays[table_key(i, name)] for name in spec.abstract_arrays()}, spec)
             for i, (path, spec) in enumerate(specs.items())

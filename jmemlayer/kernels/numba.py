@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jmemlayer.kernels import numba_ffi, numba_handlers, xla
+from jmemlayer.kernels import numba_ffi, numba_handlers
 from jmemlayer.kernels.numba_intrinsics import TAG_LANES
 
 # Rough costs of an entry, which decide how a batch is divided among threads.
 _SEARCH_NANOSECONDS = 8
 _PADDED_NANOSECONDS = 2  # For kernels whose batches are often mostly padding.
 _BYTES_PER_NANOSECOND = 16
+
+_CELLS_PER_KEY = 4
 
 
 def probe(
@@ -99,7 +101,7 @@ def scatter(column: Array, slots: Array, values: Array) -> Array:
 def argmax_by_key(keys: Array, ranks: Array) -> Array:
     _expect(keys, jnp.uint32, len(keys), min(keys.shape[1], 2))
     _expect(ranks, jnp.int32, len(keys))
-    bits = xla.cell_bits(len(keys))
+    bits = (_CELLS_PER_KEY * len(keys) - 1).bit_length()
     results = ShapeDtypeStruct(ranks.shape, jnp.int32), ShapeDtypeStruct((2**bits,), jnp.int32)
     plan = 1, 1, bits  # To the threads it is one entry, since all keys share the cells.
     return _call(numba_handlers.argmax_by_key, plan, results, keys, ranks)[0]

@@ -14,7 +14,7 @@ EMPTY_TAG = 0
 NO_STAMP = 0xFFFFFFFF
 
 _PROBE_STRIDE = 16  # Slots examined by each turn of the probe's loop.
-# More cells mean fewer collisions, for as long as they stay in the cache.
+# More cells mean fewer rounds, for as long as they stay in the cache.
 _FEWEST_CELLS_PER_KEY, _MOST_CELLS_PER_KEY, _CACHED_CELLS = 4, 16, 2**16
 
 
@@ -95,7 +95,9 @@ def argmax_by_key(keys: Array, ranks: Array) -> Array:
         keys: uint32[n, 1] or uint32[n, 2].
         ranks: int32[n]. That of entry `i` is `i` or `i + n`; or -1, for padding.
     """
-    count, bits, live = len(keys), cell_bits(len(keys)), ranks >= 0
+    count, live = len(keys), ranks >= 0
+    wanted = max(_FEWEST_CELLS_PER_KEY * count, min(_MOST_CELLS_PER_KEY * count, _CACHED_CELLS))
+    bits = (wanted - 1).bit_length()
 
     def race(state: tuple[Array, Array]) -> tuple[Array, Array]:
         leaders, multiplier = state
@@ -118,12 +120,6 @@ def argmax_by_key(keys: Array, ranks: Array) -> Array:
 
     start = jnp.full(count, -1, jnp.int32), jnp.uint32(0x9E3779B1)
     return lax.while_loop(lambda state: (live & (state[0] < 0)).any(), race, start)[0]
-
-
-def cell_bits(count: int) -> int:
-    """The logarithm of the scratch cells that `argmax_by_key` takes for `count` entries."""
-    wanted = max(_FEWEST_CELLS_PER_KEY * count, min(_MOST_CELLS_PER_KEY * count, _CACHED_CELLS))
-    return (wanted - 1).bit_length()
 
 
 def _take(values: Array, indices: Array) -> Array:

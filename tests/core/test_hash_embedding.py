@@ -203,3 +203,19 @@ def test_another_autodiff_would_not_train_it_and_so_raises():
             nnx.grad(forward)(model)
     model.eval()
     assert jax.tree.leaves(nnx.grad(scaled)(model)) == [0]
+
+
+@pytest.mark.parametrize("devices", [0, 2])
+def test_a_batch_that_the_cpu_steps_in_chunks(devices):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "x") if devices else None
+    rng, dim = np.random.default_rng(0), 2048
+    ids, gradients = rng.integers(700, size=1000), rng.integers(1, 4, 1000).astype(np.float32)
+    gradients[ids == ids[-1]] = 1e30
+    layer = jml.HashEmbedding(2048, dim, optimizer=optax.adagrad(1, 3, 0), init_scale=0, mesh=mesh)
+    nnx.jit(jml.value_and_grad(lambda e, ids: e(ids).sum(axis=1) @ gradients), donate_argnums=0)(
+        layer, jml.int64(ids)
+    )
+    sums = np.bincount(ids, gradients * (ids != ids[-1]))
+    expected = np.broadcast_to((-sums / np.sqrt(3 + sums**2))[:, None], (len(sums), dim))
+    np.testing.assert_allclose(layer.read(np.arange(len(sums))).rows, expected, rtol=1e-5)
+    assert (layer.metrics.non_finite, layer.table.size) == (1, len(set(ids)))

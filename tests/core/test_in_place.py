@@ -113,6 +113,14 @@ def test_layer_steps(implementation, layer_options, step_options):
     assert_in_place(step.lower(state, IDS, ROWS).compile(), table_bytes, CAPACITY)
 
 
+def test_a_step_that_the_cpu_takes_in_chunks():
+    capacity, batch = 2**26, 2**16
+    model = nnx.eval_shape(lambda: Model(l2=optax.adagrad(0.5), capacity=capacity))
+    step, state, table_bytes = training_step(model)
+    compiled = step.lower(state, jml.int64(np.arange(batch)), ROWS.repeat(1024, axis=0)).compile()
+    assert_in_place(compiled, table_bytes, capacity)
+
+
 @pytest.mark.h100_compile
 def test_the_pallas_step_compiles_for_an_h100():
     h100.require_compiler()
