@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from workloads import measure
 
-from jmemlayer.trainers.batches import Dispatches
+from jmemlayer.trainers import supply
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.synthetic import Feed
@@ -25,8 +25,8 @@ def trained(request, tmp_path_factory):
     feed = Feed(300_000, users=100_000, items=100_000, authors=5_000)
     data = feed.write(tmp_path_factory.mktemp("feed"))
     with open_corpus(data, settings, tmp_path_factory.mktemp("scratch")) as corpus:
-        trainer, source = build_trainer(corpus, settings), Dispatches(corpus, settings.batch_size)
-        dispatches = [source[index] for index in range(len(source))]
+        trainer = build_trainer(corpus, settings)
+        dispatches = list(supply.dispatches(corpus, settings))
     for dispatch in dispatches:
         trainer.train(dispatch)
     return trainer, settings, [dispatch for dispatch in dispatches if dispatch.mask.all()][-4:]

@@ -16,9 +16,9 @@ import pytest
 
 from jmemlayer import serving
 from jmemlayer.serving.encoding import Encoding, Feature
-from jmemlayer.trainers.batches import Dispatches
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.corpus import open_corpus
+from jmemlayer.trainers.supply import dispatches
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import build_trainer, train
 
@@ -46,10 +46,9 @@ def seconds_in_steps(data, scratch):
     """The time of the compiled steps alone, on the same batches, with nothing else running."""
     settings, total = Settings(), 0.0
     with open_corpus(data, settings, scratch) as corpus:
-        trainer, source = build_trainer(corpus, settings), Dispatches(corpus, settings.batch_size)
-        jax.block_until_ready(trainer.train(source[0]))
-        for index in range(len(source)):
-            batch = jax.device_put(source[index])
+        trainer = build_trainer(corpus, settings)
+        jax.block_until_ready(trainer.train(next(dispatches(corpus, settings))))
+        for batch in map(jax.device_put, dispatches(corpus, settings)):
             start = time.perf_counter()
             jax.block_until_ready(trainer.train(batch))
             total += time.perf_counter() - start

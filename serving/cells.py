@@ -19,6 +19,7 @@ _GROUPED = {
     r"\pZ": r"^[+-]?[0-9]{1,3}(\pZ[0-9]{3})+([.,][0-9]+)?$",
 }
 _NO_VALUE = pa.array(["", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "[]"])
+_NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
 _TRUTHS = pa.array(["false", "true"])
 _DIGITS = pa.array(["0", "1"])
 # Made once: inferring a Python value's type costs Arrow as much as a kernel on a whole request.
@@ -116,7 +117,7 @@ def as_feature_text(values: Values) -> pa.Array:
 def as_numbers(values: Values) -> np.ndarray:
     """float64, with NaN where a cell is not a number. A comma is a decimal mark."""
     cells = as_arrow(values)
-    if not (pa.types.is_integer(cells.type) or pa.types.is_floating(cells.type)):
+    if not any(is_kind(cells.type) for is_kind in _NUMERIC):
         cells = as_text(cells)
         if not pc.all(pc.ascii_is_decimal(cells)).as_py():
             cells = _number_text(as_feature_text(cells))

@@ -3,14 +3,13 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-import grain
 import jax
 import numpy as np
 
 import jmemlayer as jml
 from jmemlayer.serving.encoding import Encoding, Tokens
 from jmemlayer.trainers.catalogue import Catalogue
-from jmemlayer.trainers.corpus import Corpus
+from jmemlayer.trainers.cluster import Share
 from jmemlayer.trainers.events import Events
 from jmemlayer.trainers.pool import Pool
 
@@ -39,19 +38,6 @@ class StepBatch(NamedTuple):
     mask: Any  # bool[batch], false for padding
     items: TowerBatch
     users: TowerBatch | None  # None where users have no features.
-
-
-class Share(NamedTuple):
-    """The part of each batch that one process loads."""
-
-    process: int = 0
-    processes: int = 1
-    devices: int = 1  # Of all processes. A batch is padded to a multiple of them.
-
-    def of(self, rows: np.ndarray) -> np.ndarray:
-        """This process's columns of `[steps, width]` row numbers, in which -1 is padding."""
-        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.devices)], constant_values=-1)
-        return np.split(padded, self.processes, axis=1)[self.process]
 
 
 class Steps(NamedTuple):
@@ -117,6 +103,8 @@ class Batcher:
         mine = events.take(places[mask])
 
         def stacked(array: np.ndarray) -> np.ndarray:
+            if len(array) == mask.size:
+                return array.reshape(*mask.shape, *array.shape[1:])
             padded = np.zeros((*mask.shape, *array.shape[1:]), array.dtype)
             padded[mask] = array
             return padded
@@ -180,52 +168,14 @@ class Batcher:
 
     def _retired_keys(self, rows: np.ndarray, events: Events) -> np.ndarray:
         """A late event caches its item again, so that one is deleted again."""
-        rows = np.append(rows, self._items.rows_of(events.item))
+        if self.pool.first_retirement <= self.pool.now:
+            rows = np.append(rows, self._items.rows_of(events.item))
         rows = rows[rows >= 0]
         return np.unique(self._items.keys[rows[self._items.retirement[rows] <= self.pool.now]])
 
 
 def steps_per_dispatch(events: int, batch_size: int) -> int:
     return max(1, min(EVENTS_PER_DISPATCH, events) // batch_size)
-
-
-class Dispatches:
-    """A grain source whose elements are several consecutive `StepBatch`es, stacked.
-
-    An element depends on its index alone. Out of order, the pools' turns before it are replayed.
-    """
-
-    def __init__(self, corpus: Corpus, batch_size: int) -> None:
-        self._corpus = corpus
-        self._batch_size = batch_size
-        self._steps = steps_per_dispatch(len(corpus.log), batch_size)
-        self._events = self._steps * batch_size
-        self._batcher, self._next = self._new_batcher(), 0
-
-    def __len__(self) -> int:
-        return -(-len(self._corpus.log) // self._events)
-
-    def __getitem__(self, index: int) -> StepBatch:
-        if not 0 <= index < len(self):
-            raise IndexError(index)
-        if index < self._next:
-            self._batcher, self._next = self._new_batcher(), 0
-        for at in range(self._next, index + 1):
-            events = self._corpus.log.read(at * self._events, (at + 1) * self._events)
-            steps = self._batcher.stack(events, self._steps)
-        self._next = index + 1
-        return steps.batches
-
-    def dataset(self) -> grain.IterDataset[StepBatch]:
-        options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-        return grain.MapDataset.source(self).to_iter_dataset(options)
-
-    def _new_batcher(self) -> Batcher:
-        corpus = self._corpus
-        start, capacity = int(corpus.log.read(0, 1).time[0]), 2 * corpus.counts.items
-        return Batcher(
-            corpus.encoding, corpus.items, corpus.users, self._batch_size, start, capacity
-        )
 
 
 def sweep(

@@ -119,7 +119,11 @@ class Catalogue:
         """Each key's row, or -1, which is the row of unknowns."""
         if not len(self):
             return np.full(keys.shape, -1)
-        rows = np.minimum(np.searchsorted(self.keys, keys), len(self) - 1)
+        order, rows = (
+            np.argsort(keys),
+            np.empty(len(keys), np.int64),
+        )  # In order, searches hit the cache.
+        rows[order] = np.minimum(np.searchsorted(self.keys, keys[order]), len(self) - 1)
         return np.where(self.keys[rows] == keys, rows, -1)
 
     def feature_tokens(self, name: str, rows: np.ndarray) -> Tokens:

@@ -3,20 +3,32 @@
 import io
 import os
 from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
-from jmemlayer.trainers.batches import Share
 from jmemlayer.trainers.errors import InputError
 
 AXIS = "shards"
 Arrays: TypeAlias = Mapping[str, np.ndarray]
 
 _HEARTBEAT_SECONDS = 30  # How long the others outlive a process that dies.
+
+
+class Share(NamedTuple):
+    """The part of each batch that one process loads."""
+
+    process: int = 0
+    processes: int = 1
+    devices: int = 1  # Of all processes. A batch is padded to a multiple of them.
+
+    def of(self, rows: np.ndarray) -> np.ndarray:
+        """This process's columns of `[steps, width]` row numbers, in which -1 is padding."""
+        padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.devices)], constant_values=-1)
+        return np.split(padded, self.processes, axis=1)[self.process]
 
 
 def join(coordinator: str | None, processes: int | None, process: int | None) -> None:

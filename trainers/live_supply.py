@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from jmemlayer.trainers import cluster, live_fit
-from jmemlayer.trainers.batches import Batcher, Share, Steps
+from jmemlayer.trainers.batches import Batcher, Steps
 from jmemlayer.trainers.catalogue import Catalogue, Lifetimes
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.events import Events
@@ -36,7 +36,7 @@ class LiveSupply:
         data: Data,
         settings: Settings,
         run: RunFolder,
-        share: Share,
+        share: cluster.Share,
         template: Template | None,
         state: cluster.Arrays,
         stack: contextlib.ExitStack,

@@ -72,11 +72,12 @@ class Loop:
         unsaved = False
         while not self.supply.ended:
             steps = self.supply.take()  # Meanwhile, the device runs the last ones.
-            self._settle()
-            self.tally.add_steps(steps)
+            outputs = self._wait()
             if steps:
                 self._launch(steps)
                 unsaved = True
+            self._count(outputs)
+            self.tally.add_steps(steps)
             if self.supply.total is None:
                 self._settle()  # The next take may wait, and predictors must not.
                 if cluster.is_first() and time.monotonic() >= report_at:
@@ -125,16 +126,23 @@ class Loop:
         self.trainer.retire(steps.retired)
 
     def _settle(self) -> None:
-        """Waits for the steps under way. Predictors get nothing from one that diverged."""
+        self._count(self._wait())
+
+    def _wait(self) -> list[StepOutput]:
+        """For the steps under way. Predictors get nothing from one that diverged."""
         outputs, self._running = jax.device_get(self._running), []
         for output in outputs:
-            predictions = jax.tree.map(lambda x, mask=output.mask: x[mask], output.predictions)
-            if not np.isfinite(predictions.train_logits).all():
+            if not np.isfinite(output.predictions.train_logits).all(where=output.mask[..., None]):
                 raise InputError("training diverged: lower the learning rates in --config")
+        self._publish()
+        return outputs
+
+    def _count(self, outputs: list[StepOutput]) -> None:
+        for output in outputs:
+            predictions = jax.tree.map(lambda x, mask=output.mask: x[mask], output.predictions)
             self.tally.scorecard.add(output.labels[output.mask], predictions)
             self.tally.add_lost(output.lost)
             self.on_events(len(predictions.found))
-        self._publish()
 
     def _publish(self) -> None:
         self.streamer.update(lambda: self.trainer.state.model, self.trainer.take_changes())

@@ -34,6 +34,7 @@ class Pool:
         self._length = len(arrival)
         self._arrival = np.array(arrival, np.int64)
         self._retirement = np.full(len(arrival), NEVER) if retirement is None else retirement.copy()
+        self.first_retirement = int(self._retirement.min(initial=NEVER))  # Or earlier.
         self._next = 0
         self._queue = self._retired = self._times = self._planned = _NO_ROWS
         self._plan_all()
@@ -54,6 +55,7 @@ class Pool:
             self._arrival = np.append(self._arrival, spare)
             self._retirement = np.append(self._retirement, spare)
         self._arrival[rows], self._retirement[rows] = arrival, retirement
+        self.first_retirement = int(retirement.min(initial=self.first_retirement))
         self._sort_out(rows)
         self._plan(rows)
 
@@ -68,9 +70,11 @@ class Pool:
     def turn(self, now: int, size: int) -> Turn:
         """Up to `size` rows, for a step at the time `now`."""
         self.advance(now)
-        new, self._queue = np.split(self._queue, [size - size // 4])
+        most = size - size // 4
+        new, self._queue = self._queue[:most], self._queue[most:]
         new = _distinct(new[self.exists(new)])
-        rows = _distinct(np.append(new, self._cycle(size - len(new))))
+        cycle = self._cycle(size - len(new))
+        rows = np.concatenate([new, cycle[~np.isin(cycle, new)]]) if len(new) else cycle
         retired, self._retired = self._retired[~self.exists(self._retired)], _NO_ROWS
         return Turn(rows, len(new), _distinct(retired))
 
@@ -114,4 +118,4 @@ class Pool:
 
 
 def _distinct(rows: np.ndarray) -> np.ndarray:
-    return rows[np.sort(np.unique(rows, return_index=True)[1])]
+    return rows[np.sort(np.unique(rows, return_index=True)[1])] if len(rows) > 1 else rows

@@ -1,16 +1,21 @@
 """What the loop takes its steps from, and the supply of a finite log."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Protocol
 
+import grain
 import numpy as np
 import xxhash
 
 from jmemlayer.trainers import cluster
-from jmemlayer.trainers.batches import Batcher, Share, Steps, steps_per_dispatch
+from jmemlayer.trainers.batches import Batcher, StepBatch, Steps, steps_per_dispatch
 from jmemlayer.trainers.catalogue import Catalogue
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.corpus import Corpus
 from jmemlayer.trainers.template import Template, fit_capacities
+
+_READ_AHEAD = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
 
 
 class Supply(Protocol):
@@ -49,14 +54,14 @@ class LogSupply:
         corpus: Corpus,
         template: Template,
         batch_size: int,
-        share: Share,
+        share: cluster.Share,
         state: cluster.Arrays,
     ) -> None:
         self._log, self._notes, self.template = corpus.log, corpus.notes, template
         self.items, self.users, self._counts = corpus.items, corpus.users, corpus.counts
         self.total: int | None = len(corpus.log)
         self.dispatch_steps = steps_per_dispatch(len(corpus.log), batch_size)
-        self._events = self.dispatch_steps * batch_size
+        size = self.dispatch_steps * batch_size
         start, capacity = int(self._log.read(0, 1).time[0]), template.capacities.item_memory
         self.batcher = Batcher(
             template.encoding, self.items, self.users, batch_size, start, capacity, share
@@ -68,9 +73,12 @@ class LogSupply:
         }
         self._position = int(state.get("position", 0))
         self.ended = self._position >= len(self._log)
+        starts = grain.MapDataset.source(range(self._position, len(self._log), size))
+        blocks = starts.map(lambda start: corpus.log.read(start, start + size))
+        self._blocks = iter(blocks.to_iter_dataset(_READ_AHEAD))
 
     def take(self) -> Steps:
-        events = self._log.read(self._position, self._position + self._events)
+        events = next(self._blocks)
         self._position += len(events)
         self.ended = self._position >= len(self._log)
         until = int(events.time[-1]) if self.ended else None
@@ -85,6 +93,19 @@ class LogSupply:
 
     def get_state(self) -> cluster.Arrays:
         return {"position": np.array(self._position)}
+
+    def close(self) -> None:
+        self._blocks.close()
+
+
+def dispatches(corpus: Corpus, settings: Settings) -> Iterator[StepBatch]:
+    """All the stacked batches that `train` takes from `corpus` on one device."""
+    template = Template.of_corpus(corpus, settings)
+    with contextlib.closing(
+        LogSupply(corpus, template, settings.batch_size, cluster.Share(), {})
+    ) as supply:
+        while not supply.ended:
+            yield supply.take().batches
 
 
 def describe(catalogue: Catalogue) -> str:

@@ -32,6 +32,9 @@ from jmemlayer.trainers.template import Template
 # Called with a stage's name, the units just finished, and its total where that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 
+# A finite log is read flat out, and then rewrites the same rows many times between deltas.
+_FINITE_LOG_INTERVAL = 0.4
+
 
 @dataclasses.dataclass(frozen=True)
 class Result:
@@ -93,7 +96,7 @@ def train(
         run.check(flags | supply.identity)  # The other processes must have what the first has.
 
         caught = stack.enter_context(deferring_signals())
-        streamer = _start_streaming(trainer, supply.template, run, stream)
+        streamer = _start_streaming(trainer, supply, run, stream)
         stack.callback(streamer.abort)
         if data.follow:  # Nothing that arrives should wait for the compiler.
             trainer.compile(supply.batcher.dummy(), retiring=data.retire_time is not None)
@@ -156,7 +159,9 @@ def _open_supply(
         return
     with open_corpus(data, settings, scratch, lambda n: progress("Reading", n, None)) as corpus:
         template = saved.template if saved else Template.of_corpus(corpus, settings)
-        yield LogSupply(corpus, template, settings.batch_size, share, state)
+        supply = LogSupply(corpus, template, settings.batch_size, share, state)
+        with contextlib.closing(supply):
+            yield supply
 
 
 def _check_places(data: Data, out: Path, stream: str | Path | None) -> None:
@@ -171,9 +176,10 @@ def _check_places(data: Data, out: Path, stream: str | Path | None) -> None:
 
 
 def _start_streaming(
-    trainer: Trainer, template: Template, run: RunFolder, stream: str | Path | None
+    trainer: Trainer, supply: Supply, run: RunFolder, stream: str | Path | None
 ) -> serving.Streamer:
-    encoding = template.encoding
+    encoding = supply.template.encoding
+    pacing: dict[str, Any] = {} if supply.total is None else {"interval": _FINITE_LOG_INTERVAL}
     example = encoding.encode({encoding.user: [0], encoding.item: [0, 1]})
     with trainer.hooking() as ranker:
         return serving.Streamer(
@@ -184,6 +190,7 @@ def _start_streaming(
             per_request=encoding.per_request,
             encoding=encoding,
             stream=stream,
+            **pacing,
         )
 
 

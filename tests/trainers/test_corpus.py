@@ -15,11 +15,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jmemlayer.trainers import batches
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
+from jmemlayer.trainers.supply import dispatches
 
 ITEMS = [2**53 + 1, 2**64 - 1, 720, 0]
 ROWS = [
@@ -66,7 +66,7 @@ def opened(events, settings=None, **changes):
 
 def seen_by_training(events, **changes):
     with opened(events, **changes) as corpus:
-        arrays = jax.tree.leaves(list(batches.Dispatches(corpus, 16).dataset()))
+        arrays = jax.tree.leaves(list(dispatches(corpus, Settings(batch_size=16))))
         return corpus.log.read(0, 99).time.tolist(), [array.tolist() for array in arrays]
 
 
@@ -134,12 +134,7 @@ def test_a_long_log_whose_columns_turn_to_text(tmp_path):
     with opened(write(tmp_path / "log.csv", HEADER + "".join(lines))) as corpus:
         assert corpus.log.read(8190, 8200).item.tolist() == [size - i for i in range(8190, 8200)]
         assert corpus.counts.items == len(corpus.log) == size + 1
-        iterator = iter(batches.Dispatches(corpus, 256).dataset())
-        next(iterator)
-        state, rest = iterator.get_state(), list(iterator)
-        iterator.set_state(state)
-        jax.tree.map(np.testing.assert_array_equal, list(iterator), rest)
-    assert 8192 + sum(batch.mask.sum() for batch in rest) == size + 1
+        assert sum(batch.mask.sum() for batch in dispatches(corpus, Settings())) == size + 1
 
 
 GOOD = "u,1,1700000000,1,2.5,a\n"
@@ -194,7 +189,7 @@ def test_the_catalogue_joins_by_id_and_cycles_through_the_pool(tmp_path):
     items = write(tmp_path / "items.csv", "Item,Author\n720,old\n" + "".join(rows))
     events = write(tmp_path / "log.csv", as_csv())
     with opened(events, items=items, always_on=("author",)) as corpus:
-        batch = batches.Dispatches(corpus, 16)[0]
+        batch = next(dispatches(corpus, Settings(batch_size=16)))
     assert np.asarray(batch.items.ids)[:, 16:].ravel().tolist() == [*range(700, 730), 700, 701]
     listed = np.asarray(batch.inputs["item"]) == 720
     author = batch.inputs["author"]
@@ -211,7 +206,9 @@ def test_item_times_share_the_events_unit_and_keep_items_out_of_the_pool(tmp_pat
     items = write(tmp_path / "items.csv", "item,From,until\n" + rows)
     flags = {"items": items, "item_time": "from", "retire_time": "until"}
     with opened(write(tmp_path / "log.csv", as_csv()), **flags) as corpus:
-        pool = jax.tree.map(lambda x: x[:, 16:], batches.Dispatches(corpus, 16)[0].items)
+        pool = jax.tree.map(
+            lambda x: x[:, 16:], next(dispatches(corpus, Settings(batch_size=16))).items
+        )
     assert corpus.items.arrival[:2].tolist() == [1_700_000_005 * 10**6, 1_700_000_006 * 10**6]
     assert not corpus.items.features
     assert np.asarray(pool.ids)[pool.mask].tolist() == [720, 8]

@@ -1,10 +1,10 @@
 import numpy as np
 
-from jmemlayer.trainers.batches import Dispatches
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.ranker import Capacities, Ranker
 from jmemlayer.trainers.steps import Trainer
+from jmemlayer.trainers.supply import dispatches
 from jmemlayer.trainers.synthetic import Feed
 
 
@@ -12,7 +12,7 @@ def test_a_step_copies_no_table(tmp_path, tmp_path_factory):
     settings, slots = Settings(dim=8, batch_size=16), 2**20
     data = Feed(events=64).write(tmp_path)
     with open_corpus(data, settings, tmp_path_factory.mktemp("scratch")) as corpus:
-        batches = Dispatches(corpus, settings.batch_size)[0]
+        batches = next(dispatches(corpus, settings))
     capacities = Capacities(slots, 0, slots, slots)
     trainer = Trainer(Ranker(corpus.encoding, capacities, settings, np.full(2, 0.5)), settings)
     memory = trainer._steps.lower(trainer.state, batches).compile().memory_analysis()

@@ -11,13 +11,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from jmemlayer import serving
-from jmemlayer.trainers.batches import Dispatches
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.pairs import score_pairs
 from jmemlayer.trainers.ranker import score
+from jmemlayer.trainers.supply import dispatches
 from jmemlayer.trainers.train import build_trainer, train
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"
@@ -141,7 +141,7 @@ def test_bad_pairs_print_nothing(run, tmp_path):
 def test_served_figures_are_those_of_the_artifact_and_padding_trains_nothing(data, tmp_path):
     with open_corpus(data, SETTINGS, tmp_path) as corpus:
         trainer = build_trainer(corpus, SETTINGS)
-        first, second = Dispatches(corpus, SETTINGS.batch_size).dataset()
+        first, second = dispatches(corpus, SETTINGS)
     trainer.train(first)
     inputs = jax.tree.map(lambda x: x[0], second.inputs)
     serving.publish(tmp_path / "artifact", trainer.ranker, score, inputs)
