@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from workloads import measure
 
-from jmemlayer.trainers import supply
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.corpus import open_corpus
+from jmemlayer.trainers.reading.corpus import open_corpus
+from jmemlayer.trainers.running import supply
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import build_trainer
 

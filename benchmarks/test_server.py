@@ -28,7 +28,7 @@ from flax import nnx
 import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.serving.encoding import Encoding, Feature
-from jmemlayer.trainers.ranker import Head, Side
+from jmemlayer.trainers.model.ranker import Head, Side
 from support.servers import Server, infer
 
 CAPACITY = int(os.environ.get("JMEMLAYER_CAPACITY", "1000000"))

@@ -17,8 +17,8 @@ import pytest
 from jmemlayer import serving
 from jmemlayer.serving.encoding import Encoding, Feature
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.corpus import open_corpus
-from jmemlayer.trainers.supply import dispatches
+from jmemlayer.trainers.reading.corpus import open_corpus
+from jmemlayer.trainers.running.supply import dispatches
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import build_trainer, train
 

@@ -19,7 +19,7 @@ def demo(
     out: Annotated[Path | None, option("DIR", "Keep the run in this folder.")] = None,
 ) -> None:
     """Train, score, compare and serve live, on a synthetic feed. It needs no files."""
-    from jmemlayer.trainers.demo import run_demo
+    from jmemlayer.trainers.demo.tour import run_demo
 
     display.say("The data is synthetic: a generated feed with arriving items, authors and drift.")
     with one_line_errors(), display.progress_bar() as progress:

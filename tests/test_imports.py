@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "trainers": {"jmemlayer", "serving"},
     "cli": {"jmemlayer", "serving", "trainers"},
 }
+TRAINERS = ("reading", "model", "running", "live", "replay", "demo")
 
 
 def module_name(file):
@@ -44,6 +45,13 @@ def test_a_folder_imports_only_those_below_it(folder):
     for file in (ROOT / folder).rglob("*.py"):
         used = {folder_of(module) for module in imports(file)} - {None, folder}
         assert used <= MAY_IMPORT[folder], file
+
+
+@pytest.mark.parametrize("index", range(len(TRAINERS) - 1), ids=TRAINERS.__getitem__)
+def test_a_package_of_the_trainers_imports_no_later_one(index):
+    later = tuple(f"jmemlayer.trainers.{name}." for name in TRAINERS[index + 1 :])
+    files = list((ROOT / "trainers" / TRAINERS[index]).glob("*.py"))
+    assert files and not [m for file in files for m in imports(file) if m.startswith(later)]
 
 
 def test_no_modules_import_each_other():

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from jmemlayer import serving
 from jmemlayer.serving import cells
 from jmemlayer.trainers.errors import InputError, located
-from jmemlayer.trainers.files import Source
+from jmemlayer.trainers.reading.files import Source
 
 # A spreadsheet runs a cell that starts like a formula. A negative integer is harmless.
 _FORMULA, _NEGATIVE = r"^[=+@-]", r"^-[0-9]+(\.0*)?$"

@@ -15,19 +15,19 @@ from jax.sharding import Mesh
 from jmemlayer import serving
 from jmemlayer.deltas import logs
 from jmemlayer.trainers import cluster
-from jmemlayer.trainers.checkpoints import Checkpoint
 from jmemlayer.trainers.config import Data, Settings
-from jmemlayer.trainers.corpus import Corpus, open_corpus
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.live_supply import LiveSupply
-from jmemlayer.trainers.loop import Loop, Tally
+from jmemlayer.trainers.live.supply import LiveSupply
 from jmemlayer.trainers.metrics import Scorecard
-from jmemlayer.trainers.ranker import Ranker, score
-from jmemlayer.trainers.run_folder import RunFolder, open_run
-from jmemlayer.trainers.steps import Trainer
-from jmemlayer.trainers.stopping import deferring_signals
-from jmemlayer.trainers.supply import LogSupply, Supply
-from jmemlayer.trainers.template import Template
+from jmemlayer.trainers.model.ranker import Ranker, score
+from jmemlayer.trainers.model.steps import Trainer
+from jmemlayer.trainers.model.template import Template
+from jmemlayer.trainers.reading.corpus import Corpus, open_corpus
+from jmemlayer.trainers.running.checkpoints import Checkpoint
+from jmemlayer.trainers.running.loop import Loop, Tally
+from jmemlayer.trainers.running.run_folder import RunFolder, open_run
+from jmemlayer.trainers.running.stopping import deferring_signals
+from jmemlayer.trainers.running.supply import LogSupply, Supply
 
 # Called with a stage's name, the units just finished, and its total where that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]

@@ -12,12 +12,12 @@ import pytest
 
 from jmemlayer import serving
 from jmemlayer.trainers.config import Data, Settings
-from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
+from jmemlayer.trainers.model.ranker import score
 from jmemlayer.trainers.pairs import score_pairs
-from jmemlayer.trainers.ranker import score
-from jmemlayer.trainers.supply import dispatches
+from jmemlayer.trainers.reading.corpus import open_corpus
+from jmemlayer.trainers.running.supply import dispatches
 from jmemlayer.trainers.train import build_trainer, train
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"

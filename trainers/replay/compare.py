@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from jmemlayer.trainers.config import Data, Settings
-from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.reading.corpus import open_corpus
 from jmemlayer.trainers.replay import loop, report
 from jmemlayer.trainers.replay.delays import Delays
 from jmemlayer.trainers.replay.figures import Outcome, Record, make_records

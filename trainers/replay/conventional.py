@@ -11,7 +11,7 @@ from jax import Array
 import jmemlayer as jml
 from jmemlayer.quantization import round_trip
 from jmemlayer.serving.encoding import Tokens
-from jmemlayer.trainers.ranker import Ranker
+from jmemlayer.trainers.model.ranker import Ranker
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner
 from jmemlayer.trainers.replay.requests import PAGE, Page

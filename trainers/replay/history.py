@@ -10,17 +10,17 @@ import pyarrow as pa
 
 from jmemlayer.serving import cells
 from jmemlayer.serving.encoding import Encoding, Feature
-from jmemlayer.trainers.catalogue import Catalogue, Lifetimes, feature_names
 from jmemlayer.trainers.config import Data, Settings
-from jmemlayer.trainers.corpus import Corpus, Counts
 from jmemlayer.trainers.errors import located
-from jmemlayer.trainers.events import Events, required_columns
-from jmemlayer.trainers.features import count_tokens, fit_feature, sample_stride
-from jmemlayer.trainers.files import Source
-from jmemlayer.trainers.id_spaces import IdSpace
-from jmemlayer.trainers.python_sources import open_source
+from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes, feature_names
+from jmemlayer.trainers.reading.corpus import Corpus, Counts
+from jmemlayer.trainers.reading.events import Events, required_columns
+from jmemlayer.trainers.reading.features import count_tokens, fit_feature, sample_stride
+from jmemlayer.trainers.reading.files import Source
+from jmemlayer.trainers.reading.id_spaces import IdSpace
+from jmemlayer.trainers.reading.python_sources import open_source
+from jmemlayer.trainers.reading.times import ALWAYS, NEVER
 from jmemlayer.trainers.replay.delays import SECOND
-from jmemlayer.trainers.times import ALWAYS, NEVER
 
 
 class _KnownItems(Catalogue):

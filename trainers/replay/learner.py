@@ -13,15 +13,15 @@ import numpy as np
 from flax import nnx
 
 from jmemlayer import deltas, serving
-from jmemlayer.trainers.batches import Batcher, Steps
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.ranker import Capacities, Ranker, score
+from jmemlayer.trainers.model.batches import Batcher, Steps
+from jmemlayer.trainers.model.ranker import Capacities, Ranker, score
+from jmemlayer.trainers.model.steps import Trainer
+from jmemlayer.trainers.model.template import fit_capacities, fit_rates
+from jmemlayer.trainers.reading.times import NEVER
 from jmemlayer.trainers.replay.history import History
 from jmemlayer.trainers.replay.systems import Training
-from jmemlayer.trainers.steps import Trainer
-from jmemlayer.trainers.template import fit_capacities, fit_rates
-from jmemlayer.trainers.times import NEVER
 
 
 class Stopwatch:

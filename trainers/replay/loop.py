@@ -7,6 +7,7 @@ import numpy as np
 
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.metrics import Predictions
+from jmemlayer.trainers.reading.times import NEVER
 from jmemlayer.trainers.replay import servers
 from jmemlayer.trainers.replay.conventional import Rebuilt
 from jmemlayer.trainers.replay.delays import SECOND, Delays, microseconds
@@ -15,7 +16,6 @@ from jmemlayer.trainers.replay.history import History
 from jmemlayer.trainers.replay.learner import Learner
 from jmemlayer.trainers.replay.requests import Requests
 from jmemlayer.trainers.replay.systems import System
-from jmemlayer.trainers.times import NEVER
 
 _SERVERS: dict[str, Callable[[Learner, Delays], servers.Server]] = {
     "streamed": servers.Streamed,

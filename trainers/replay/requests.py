@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jmemlayer.serving.encoding import Encoding, Tokens
-from jmemlayer.trainers.batches import Batcher
+from jmemlayer.trainers.model.batches import Batcher
 from jmemlayer.trainers.replay.history import History
 
 PAGE = 256

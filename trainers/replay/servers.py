@@ -13,7 +13,7 @@ from jax import Array
 
 from jmemlayer import deltas, serving
 from jmemlayer.serving.encoding import Tokens
-from jmemlayer.trainers.ranker import Ranker
+from jmemlayer.trainers.model.ranker import Ranker
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner, Stopwatch
 from jmemlayer.trainers.replay.requests import Page

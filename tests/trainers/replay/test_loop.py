@@ -8,9 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from jmemlayer.trainers.config import Data, Settings
-from jmemlayer.trainers.corpus import open_corpus
 from jmemlayer.trainers.labels import parse_labels
-from jmemlayer.trainers.ranker import Variant
+from jmemlayer.trainers.model.ranker import Variant
+from jmemlayer.trainers.reading.corpus import open_corpus
 from jmemlayer.trainers.replay import loop
 from jmemlayer.trainers.replay.compare import run_systems
 from jmemlayer.trainers.replay.conventional import Rebuilt

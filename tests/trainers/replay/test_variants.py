@@ -7,10 +7,10 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer.serving.encoding import Encoding, Feature
-from jmemlayer.trainers import loss
-from jmemlayer.trainers.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.ranker import Capacities, Ranker, StandIn, Variant
+from jmemlayer.trainers.model import loss
+from jmemlayer.trainers.model.batches import StepBatch, TowerBatch
+from jmemlayer.trainers.model.ranker import Capacities, Ranker, StandIn, Variant
 
 ENCODING = Encoding("user", "item", always_on=(Feature("author"),), labels=("click",))
 IDS = np.arange(64)

@@ -1,0 +1,1 @@
+"""What `jmemlayer demo` shows."""

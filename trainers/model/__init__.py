@@ -1,0 +1,1 @@
+"""The reference ranker, its batches and its jitted steps."""

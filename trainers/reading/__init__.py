@@ -1,0 +1,1 @@
+"""Users' logs and catalogues, parsed, checked and sorted."""

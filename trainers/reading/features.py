@@ -1,0 +1,109 @@
+"""Chooses a column's kind, bins and list length from a sample of its cells."""
+
+import re
+from typing import cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import MAX_LIST_LENGTH, Feature, Kind
+from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.reading.files import Source
+
+SAMPLE_ROWS = 100_000
+BINS = 32
+# Every row pays for the longest list, so one that nobody declared is cut short.
+INFERRED_LIST_LENGTH = 16
+_NAMES_CODES = re.compile(r"(?i:(^|[\s_-])(id|tag|genre|code|category)s?$)|[a-z]I[dD]s?$")
+_NAMES_LISTS = re.compile(r"(?i)(^|[\s_-])(ids|tags|genres|codes|categories)$")
+_TELLING_CELLS = 1000
+_POWERS = 2.0 ** (np.arange(-20, 81) / 2)
+_OPEN_EDGES = tuple(np.concatenate([-_POWERS[::-1], [0], _POWERS]).astype(np.float32).tolist())
+
+
+def sample_stride(rows: int) -> int:
+    return max(1, -(-rows // SAMPLE_ROWS))
+
+
+def fit_feature(name: str, sample: cells.Values, source: Source, declared: str | None) -> Feature:
+    """The feature for a column of `source`, of the `declared` kind if there is one."""
+    text = cells.as_feature_text(sample).drop_null()
+    numbers = cells.as_numbers(text)
+    kind = cast(Kind, declared) if declared else _infer_kind(name, text, numbers, source)
+    if kind == "list":
+        longest = int(np.bincount(cells.split_lists(text)[1]).max(initial=1))
+        limit = MAX_LIST_LENGTH if declared else INFERRED_LIST_LENGTH
+        return Feature(name, kind, length=min(longest, limit))
+    if kind == "category":
+        return Feature(name, kind)
+    return Feature(name, kind, edges=_edges(numbers))
+
+
+def fit_open_feature(
+    name: str, sample: cells.Values, source: Source, declared: str | None
+) -> Feature:
+    """`fit_feature` for a column that goes on, and of which there may be too little to judge."""
+    text = cells.as_feature_text(sample).drop_null()
+    if len(text) >= _TELLING_CELLS:
+        return fit_feature(name, text, source, declared)
+    kind = (
+        cast(Kind, declared)
+        if declared
+        else _infer_kind(name, text, cells.as_numbers(text), source)
+    )
+    if not declared and kind != "list":
+        if _NAMES_LISTS.search(name.strip()):
+            kind = "list"
+        elif not _NAMES_CODES.search(name.strip()) and (cells.as_numbers(text) % 1 > 0).sum() == 0:
+            kind = "integer"  # It has a token for the value, and a bin if that is a number.
+    if kind == "list":
+        longest = fit_feature(name, text, source, "list" if declared else None).length
+        return Feature(name, kind, length=max(longest, INFERRED_LIST_LENGTH))
+    return Feature(name, kind, edges=() if kind == "category" else _OPEN_EDGES)
+
+
+def _infer_kind(name: str, text: pa.Array, numbers: np.ndarray, source: Source) -> Kind:
+    numeric = np.isfinite(numbers)
+    mostly_numbers = numeric.sum() > 0.9 * len(text)
+    codes = bool(_NAMES_CODES.search(name.strip()))
+    if cells.matches(text, rf"{cells.LIST_SEPARATORS}|^\[.*\]$").any():
+        only_a_list = (cells.matches(text, cells.LIST_SEPARATORS) & ~numeric).any()
+        if codes or only_a_list or not mostly_numbers or not _decimal_commas(name, text, source):
+            return "list"
+    if codes or not mostly_numbers:
+        return "category"
+    values = np.unique(numbers[numeric])
+    if (values != np.floor(values)).any():
+        return "number"
+    if len(values) <= BINS:
+        return "category"
+    # An integer that never repeats has nothing to teach as a code.
+    return "integer" if len(values) < 0.9 * numeric.sum() else "number"
+
+
+def _decimal_commas(name: str, text: pa.Array, source: Source) -> bool:
+    """Whether cells such as `12,39` are numbers, and not lists of two."""
+    comma = cells.flags(pc.match_substring(text, ","))
+    if comma.all() or cells.matches(text, r",0[0-9]|,.*\.|\..*,").any():
+        return True
+    if comma.any() and source.may_have_decimal_commas:
+        raise InputError(
+            f"{source.path}: column {name!r}: {text[int(comma.argmax())].as_py()!r} may be a "
+            f'number or a list: set it to "number" or "list" under [columns] in a --config file'
+        )
+    return False
+
+
+def _edges(numbers: np.ndarray) -> tuple[float, ...]:
+    values = numbers[np.abs(numbers) <= np.finfo(np.float32).max].astype(np.float32)
+    edges = np.unique(values)
+    if len(edges) > BINS:
+        edges = np.unique(np.quantile(values, np.arange(1, BINS) / BINS, method="lower"))
+    return tuple(edges.tolist())
+
+
+def count_tokens(ids: np.ndarray, weights: np.ndarray) -> int:
+    """The number of embedding rows that these tokens take."""
+    return pc.count_distinct(pa.array(ids[weights > 0])).as_py()

@@ -1,0 +1,1 @@
+"""The training loop, and the run's folder that it can resume from."""
