@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 
 from jmemlayer.serving import cells
@@ -14,7 +13,7 @@ from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.model.template import Template, fit_capacities
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes, feature_names
 from jmemlayer.trainers.reading.corpus import Counts, make_encoding
-from jmemlayer.trainers.reading.features import fit_open_feature, sample_stride
+from jmemlayer.trainers.reading.features import fit_open_feature, spread_sample
 from jmemlayer.trainers.reading.files import Batch, Part, Source
 from jmemlayer.trainers.reading.python_sources import select
 
@@ -37,9 +36,6 @@ class Sample:
             self.name, tuple(Part(self.name, n, "", {"sep": self.separator}) for n in names)
         )
 
-    def __len__(self) -> int:
-        return sum(len(batch.columns) for batch in self.batches)
-
     def column(self, name: str) -> pa.ChunkedArray:
         parts = [cells.as_text(select(batch, [name]).columns[0]) for batch in self.batches]
         return pa.chunked_array(parts, pa.string())
@@ -48,7 +44,7 @@ class Sample:
         return len(self.column(name).unique())
 
     def fit(self, name: str, settings: Settings) -> Feature:
-        text = self.column(name).take(np.arange(0, len(self), sample_stride(len(self))))
+        text = spread_sample(self.column(name))
         return fit_open_feature(name, text, self.source, settings.kind_of(name))
 
 

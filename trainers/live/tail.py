@@ -14,7 +14,8 @@ import xxhash
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.live.loaders import Chunk, Reject
 from jmemlayer.trainers.reading import files
-from jmemlayer.trainers.reading.files import MAX_RECORD_BYTES, MAX_TITLE_LINES, Source
+from jmemlayer.trainers.reading.csv_text import MAX_RECORD_BYTES, MAX_TITLE_LINES
+from jmemlayer.trainers.reading.files import Source
 
 _DIGEST_BYTES = 4096
 _MAX_DEPARTED = 1000
@@ -161,8 +162,9 @@ class Tail:
                 if sum(bool(line.strip()) for line in lines) < 2:  # It may be a title.
                     return None, ","
                 raise InputError(f"{file}: {self._cause(error)}") from None
-            header = b"".join(line + b"\n" for line in lines[: part.options["skip"]])
-            self._headers[file] = header, part.options["sep"]
+            assert part.header
+            header = b"".join(line + b"\n" for line in lines[: part.header.line])
+            self._headers[file] = header, part.header.separator
         return self._headers[file]
 
     def _frame(
@@ -215,7 +217,7 @@ class Tail:
 
     def _open(self, file: Path, text: bytes) -> Source:
         copy = self._scratch / ("block.csv" if files.is_csv(file) else "block.jsonl")
-        copy.write_bytes(text.replace(b"\r\n", b"\n"))
+        copy.write_bytes(text)
         return Source.open(copy, self._required if files.is_csv(file) else ())
 
     def _cause(self, error: InputError) -> str:

@@ -13,10 +13,12 @@ from jmemlayer.serving import cells
 from jmemlayer.serving.encoding import Feature, Tokens, canonical_name
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.errors import InputError, located
-from jmemlayer.trainers.reading.features import count_tokens, fit_feature, sample_stride
+from jmemlayer.trainers.reading.features import count_tokens, fit_whole_feature, sample_stride
 from jmemlayer.trainers.reading.files import Batch, Source
 from jmemlayer.trainers.reading.id_spaces import IdSpace
 from jmemlayer.trainers.reading.times import ALWAYS, NEVER, TimeReader
+
+_TOTAL = r"(?i)^((grand |sub)?totals?|sum|summe|gesamt):?$"
 
 
 def _no_rows() -> np.ndarray:
@@ -56,6 +58,16 @@ def feature_names(
     return [name for name in names if name not in others and settings.kind_of(name) != "ignore"]
 
 
+def _refuse_totals(batch: Batch, key: str) -> None:
+    """A spreadsheet's row of totals would be one more item, and would shift the numbers' bins."""
+    last = cells.as_text(batch.columns[key][-1:])
+    if cells.matches(last, _TOTAL).any():
+        raise InputError(
+            f"{batch.file}: column {key!r}: the row {last[0].as_py()!r} looks like a row of totals:"
+            " remove it; or, if that is an ID, move it up"
+        )
+
+
 @dataclasses.dataclass
 class Catalogue:
     """Held in memory, as the tables that it fills are. `Catalogue()` stands for no file."""
@@ -65,7 +77,7 @@ class Catalogue:
     # Each feature's token IDs and weights, by row. One more row, all unknown, ends each array.
     tokens: Mapping[str, tuple[np.ndarray, np.ndarray]] = dataclasses.field(default_factory=dict)
     served: tuple[str, ...] = ()  # The features that are context or always-on as well.
-    repeated_ids: int = 0
+    notes: tuple[str, ...] = ()  # What the user should know about the file.
     # By row, in microseconds since 1970 as `Events.time` is; or `ALWAYS` and `NEVER`.
     arrival: np.ndarray = dataclasses.field(default_factory=_no_rows)
     retirement: np.ndarray = dataclasses.field(default_factory=_no_rows)
@@ -83,6 +95,7 @@ class Catalogue:
         names = feature_names(source.names, ids.column, served, times, settings)
         key_parts, text_parts, time_parts = [], [], []
         for batch in source.batches(list(dict.fromkeys([ids.column, *names, *times.columns]))):
+            _refuse_totals(batch, ids.column)
             time_parts.append(times.read(batch))
             key_parts.append(ids.read(batch))
             text_parts.append([cells.as_text(batch.columns[name]) for name in names])
@@ -92,10 +105,16 @@ class Catalogue:
         keys, from_end = np.unique(all_keys[::-1], return_index=True)
         rows = len(all_keys) - 1 - from_end  # The last row of a repeated ID wins.
 
-        features, tokens = [], {}
+        features, tokens, notes = [], {}, []
+        if repeated := len(all_keys) - len(keys):
+            place = f"{source.path}: column {ids.column!r}"
+            notes.append(f"{place}: {repeated:,} rows repeat an ID; the last is used.")
         for name, parts in zip(names, zip(*text_parts, strict=True), strict=True):
             sample = pa.chunked_array(parts).take(rows[:: sample_stride(len(rows))])
-            feature = fit_feature(name, sample, source, settings.kind_of(name))
+            feature, remarks = fit_whole_feature(
+                name, sample, parts, source, settings.kind_of(name)
+            )
+            notes += remarks
             with located(source.path, name):
                 pieces = [*map(feature.tokenize, parts), feature.unknown(1)]
             token_ids, weights = (
@@ -105,8 +124,7 @@ class Catalogue:
                 features.append(feature)
                 tokens[name] = token_ids, weights
         arrival, retirement = np.concatenate(time_parts, axis=1)[:, rows]
-        repeated = len(all_keys) - len(keys)
-        return cls(keys, tuple(features), tokens, tuple(served), repeated, arrival, retirement)
+        return cls(keys, tuple(features), tokens, tuple(served), tuple(notes), arrival, retirement)
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -12,7 +12,7 @@ from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes
 from jmemlayer.trainers.reading.events import EventLog, EventParser, required_columns
-from jmemlayer.trainers.reading.features import count_tokens, fit_feature, sample_stride
+from jmemlayer.trainers.reading.features import count_tokens, fit_whole_feature, sample_stride
 from jmemlayer.trainers.reading.files import Source
 from jmemlayer.trainers.reading.id_spaces import IdSpace
 from jmemlayer.trainers.reading.python_sources import open_source
@@ -71,9 +71,13 @@ def open_corpus(
     with contextlib.closing(EventLog(events, parser, scratch, on_rows)) as log:
         features: dict[str, Feature] = {}
         feature_tokens = 0
+        notes: list[str] = []
         for name in held_by(events):
             sample = log.sample(name, sample_stride(len(log)))
-            features[name] = feature = fit_feature(name, sample, events, settings.kind_of(name))
+            feature, remarks = fit_whole_feature(
+                name, sample, log.distinct_cells(name), events, settings.kind_of(name)
+            )
+            features[name], notes = feature, notes + remarks
             with located(events.path, name):
                 for distinct in log.distinct_cells(name):
                     feature_tokens += count_tokens(*feature.tokenize(distinct))
@@ -83,7 +87,6 @@ def open_corpus(
                     features[feature.name] = feature
                     feature_tokens += catalogue.count_tokens(feature.name)
 
-        notes: list[str] = []
         item_count = _join(log.distinct_items(), items, item_file, data.item, notes)
         user_count = _join(log.distinct_users(), users, user_file, data.user, notes)
         tower_tokens = sum(c.count_tokens(f.name) for c in (items, users) for f in c.features)
@@ -133,8 +136,5 @@ def _join(
             raise InputError(f"{place} matches none of the events")
         if absent:
             notes.append(f"{place} lacks {absent:,} of the events' {total:,} IDs.")
-        if catalogue.repeated_ids:
-            notes.append(
-                f"{place}: {catalogue.repeated_ids:,} rows repeat an ID; the last is used."
-            )
+        notes += catalogue.notes
     return len(catalogue) + absent

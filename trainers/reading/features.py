@@ -1,6 +1,7 @@
 """Chooses a column's kind, bins and list length from a sample of its cells."""
 
 import re
+from collections.abc import Iterable
 from typing import cast
 
 import numpy as np
@@ -18,6 +19,8 @@ BINS = 32
 INFERRED_LIST_LENGTH = 16
 _NAMES_CODES = re.compile(r"(?i:(^|[\s_-])(id|tag|genre|code|category)s?$)|[a-z]I[dD]s?$")
 _NAMES_LISTS = re.compile(r"(?i)(^|[\s_-])(ids|tags|genres|codes|categories)$")
+_QUANTITY = r"^(-?\p{Sc}\pZ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(\pZ?[%\p{Sc}]|\pZ\pL{1,5}))$"
+_WHERE = "under [columns] in a --config file"
 _TELLING_CELLS = 1000
 _POWERS = 2.0 ** (np.arange(-20, 81) / 2)
 _OPEN_EDGES = tuple(np.concatenate([-_POWERS[::-1], [0], _POWERS]).astype(np.float32).tolist())
@@ -27,18 +30,40 @@ def sample_stride(rows: int) -> int:
     return max(1, -(-rows // SAMPLE_ROWS))
 
 
+def spread_sample(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    return column.take(np.arange(0, len(column), sample_stride(len(column))))
+
+
 def fit_feature(name: str, sample: cells.Values, source: Source, declared: str | None) -> Feature:
     """The feature for a column of `source`, of the `declared` kind if there is one."""
     text = cells.as_feature_text(sample).drop_null()
     numbers = cells.as_numbers(text)
     kind = cast(Kind, declared) if declared else _infer_kind(name, text, numbers, source)
     if kind == "list":
-        longest = int(np.bincount(cells.split_lists(text)[1]).max(initial=1))
-        limit = MAX_LIST_LENGTH if declared else INFERRED_LIST_LENGTH
-        return Feature(name, kind, length=min(longest, limit))
+        return Feature(name, kind, length=min(_longest_list(text), _list_limit(declared)))
     if kind == "category":
         return Feature(name, kind)
     return Feature(name, kind, edges=_edges(numbers))
+
+
+def fit_whole_feature(
+    name: str, sample: cells.Values, parts: Iterable[pa.Array], source: Source, declared: str | None
+) -> tuple[Feature, list[str]]:
+    """`fit_feature` for a column whose cells are all in `parts`; and notes on what goes unused."""
+    feature, place = fit_feature(name, sample, source, declared), f"{source.path}: column {name!r}"
+    if feature.kind == "list":  # The sample may lack the longest.
+        longest = max(_longest_list(cells.as_feature_text(part.unique())) for part in parts)
+        length = min(longest, _list_limit(declared))
+        note = f"{place} has lists of up to {longest:,} members. The first {length} are used."
+        if not declared:
+            note += f' For up to {MAX_LIST_LENGTH}, set it to "list" {_WHERE}.'
+        return Feature(name, "list", length=length), [note] if longest > length else []
+    if feature.kind == "category" and not declared:
+        text = cells.as_feature_text(sample).drop_null().unique()
+        if len(text) > BINS and cells.matches(text, _QUANTITY).all():
+            note = f"{place} is read as categories. If {text[0].as_py()!r} is a quantity, drop its unit."
+            return feature, [note]
+    return feature, []
 
 
 def fit_open_feature(
@@ -62,6 +87,14 @@ def fit_open_feature(
         longest = fit_feature(name, text, source, "list" if declared else None).length
         return Feature(name, kind, length=max(longest, INFERRED_LIST_LENGTH))
     return Feature(name, kind, edges=() if kind == "category" else _OPEN_EDGES)
+
+
+def _list_limit(declared: str | None) -> int:
+    return MAX_LIST_LENGTH if declared else INFERRED_LIST_LENGTH
+
+
+def _longest_list(text: pa.Array) -> int:
+    return int(np.bincount(cells.split_lists(text)[1]).max(initial=1))
 
 
 def _infer_kind(name: str, text: pa.Array, numbers: np.ndarray, source: Source) -> Kind:
@@ -91,7 +124,7 @@ def _decimal_commas(name: str, text: pa.Array, source: Source) -> bool:
     if comma.any() and source.may_have_decimal_commas:
         raise InputError(
             f"{source.path}: column {name!r}: {text[int(comma.argmax())].as_py()!r} may be a "
-            f'number or a list: set it to "number" or "list" under [columns] in a --config file'
+            f'number or a list: set it to "number" or "list" {_WHERE}'
         )
     return False
 

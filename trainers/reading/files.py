@@ -1,9 +1,9 @@
 """Reads CSV, Parquet and JSON Lines files through DuckDB, as Arrow batches of named columns."""
 
+import contextlib
 import csv
 import dataclasses
 import glob
-import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,12 +14,10 @@ import pyarrow as pa
 
 from jmemlayer.serving.encoding import canonical_name
 from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.reading import csv_text
 
 BATCH_ROWS = 65_536
-MAX_TITLE_LINES = 100
-MAX_RECORD_BYTES = 2_000_000
 _MAX_REJECTS = 100_000
-_SEPARATORS = (",", ";", "\t", "::", "|")
 _COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 _UNREAD = (".xlsx", ".xls", ".zip")
 _FORMATS = {
@@ -60,6 +58,7 @@ class Part:
     names: tuple[str, ...]
     function: str
     options: dict[str, Any]
+    header: csv_text.Header | None = dataclasses.field(default=None, kw_only=True)
 
     def find(self, name: str) -> int | None:
         """The position of a column, whatever its letter case and spacing."""
@@ -82,11 +81,16 @@ class Part:
         options = "".join(f", {key} = ${key}" for key in self.options)
         query = f"SELECT {', '.join(selected)} FROM {self.function}($path{options})"
         query += f" AS part({', '.join(aliases)})"
-        if self.function == "read_csv":
+        if self.header:
             query += " WHERE " + " OR ".join(f"trim({alias}) <> ''" for alias in aliases)
-        with connect() as database:
-            try:
-                rows = database.sql(query, params={"path": literal_path(self.path), **self.options})
+        opened = (
+            csv_text.rows_below(self.path, self.header)
+            if self.header
+            else contextlib.nullcontext(literal_path(self.path))
+        )
+        try:
+            with opened as path, connect() as database:
+                rows = database.sql(query, params={"path": path, **self.options})
                 # One batch is held back, so that a small file's faults come before its rows.
                 held, first_row = None, 0
                 for columns in rows.to_arrow_reader(BATCH_ROWS):
@@ -94,29 +98,17 @@ class Part:
                         yield held
                     held = Batch(self.path, first_row, columns.rename_columns(list(names)))
                     first_row += len(columns)
-                if self.function == "read_csv":
-                    self._check_rejects(database, on_reject)
-                if held:
-                    yield held
-            except (duckdb.Error, pa.ArrowException, OSError) as error:
-                raise _unreadable(self.path, error) from None
-
-    def _check_rejects(
-        self, database: duckdb.DuckDBPyConnection, on_reject: Callable[[str, str], None] | None
-    ) -> None:
-        rejects = database.execute(
-            r"""SELECT DISTINCT ON (line) line, error_type, error_message, left(csv_line, 1000),
-            (FROM reject_errors SELECT count(*)) >= $limit AS truncated FROM reject_errors
-            WHERE NOT regexp_full_match(csv_line, '[\s,;:|]*') OR truncated
-            ORDER BY line, error_message DESC""",
-            {"limit": _MAX_REJECTS},
-        ).fetchall()
+                rejects = _rejects(database, self.header.line) if self.header else []
+        except (duckdb.Error, pa.ArrowException, OSError) as error:
+            raise _unreadable(self.path, error) from None
         for line, kind, message, text, truncated in rejects:
             cause = "is not UTF-8 text: save it as UTF-8" if "ENCODING" in kind else message
             cause = " ".join(cause.split())
             if on_reject is None or truncated:
                 raise InputError(f"{self.path}: line {line}: {cause}")
             on_reject(cause, text.strip())
+        if held:
+            yield held
 
 
 @dataclasses.dataclass(frozen=True)
@@ -198,10 +190,20 @@ def literal_path(path: Path) -> str:
     return glob.escape(str(path.absolute()))
 
 
+def _rejects(database: duckdb.DuckDBPyConnection, lines_above: int) -> list[tuple[Any, ...]]:
+    return database.execute(
+        r"""SELECT DISTINCT ON (line) line + $above, error_type, error_message,
+        left(csv_line, 1000), (FROM reject_errors SELECT count(*)) >= $limit AS truncated
+        FROM reject_errors WHERE NOT regexp_full_match(csv_line, '[\s,;:|]*') OR truncated
+        ORDER BY line, error_message DESC""",
+        {"limit": _MAX_REJECTS, "above": lines_above},
+    ).fetchall()
+
+
 def _unreadable(path: Path, error: Exception) -> InputError:
     cause = str(error).strip().partition("\n")[0]
     if "state machine reached an invalid state" in cause:
-        cause = "it mixes kinds of line ending, or has a stray quote"
+        cause = "it has a stray quote"
     return InputError(f"{path}: cannot be read: {cause}")
 
 
@@ -255,46 +257,18 @@ def _open_json(path: Path, compression: str | None) -> Part:
 
 def _open_csv(path: Path, compression: str | None, required: Sequence[str]) -> Part:
     """DuckDB's own detection drops rows and rounds IDs without a word, so it is turned off."""
-    with io.TextIOWrapper(
-        pa.input_stream(path, compression), encoding="utf-8-sig", errors="surrogateescape"
-    ) as text:
-        lines = text.read(MAX_RECORD_BYTES).split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
-    if not any(line.strip() for line in lines):
-        raise InputError(f"{path}: the file is empty")
-    number, separator, names = _find_header(lines, required)
-    "".join(names).encode()  # Raises for a header that is not UTF-8. DuckDB checks the rows.
+    header = csv_text.find_header(path, compression, required)
     options = {
         "auto_detect": False,
         "header": False,
-        "skip": number + 1,
-        "sep": separator,
+        "sep": header.separator,
         "quote": '"',
         "escape": '"',
         "comment": "",
-        "columns": {f"c{i}": "VARCHAR" for i in range(len(names))},
-        "compression": compression or "none",
+        "columns": {f"c{i}": "VARCHAR" for i in range(len(header.names))},
         "hive_partitioning": False,
-        "max_line_size": MAX_RECORD_BYTES,
+        "max_line_size": csv_text.MAX_RECORD_BYTES,
         "store_rejects": True,
         "rejects_limit": _MAX_REJECTS,
     }
-    return Part(path, tuple(names), "read_csv", options)
-
-
-def _find_header(lines: Sequence[str], required: Sequence[str]) -> tuple[int, str, list[str]]:
-    """The first line that holds the required columns, or else the most of them, split up."""
-    wanted = set(map(canonical_name, required))
-
-    def split(line: str, separator: str) -> list[str]:
-        # The csv module takes separators of one character only.
-        line = line.replace(separator, "\x1f")[: csv.field_size_limit()]
-        names = next(csv.reader([line], delimiter="\x1f", skipinitialspace=True))
-        return [name.replace("\x1f", separator) for name in names]
-
-    def fit(candidate: tuple[int, str, list[str]]) -> tuple[int, bool, int, int]:
-        number, _, names = candidate
-        held = len(wanted.intersection(map(canonical_name, names)))
-        return held, held > 0 or len(names) > 1, -number, len(names)
-
-    candidates = itertools.product(enumerate(lines), _SEPARATORS)
-    return max(((n, sep, split(line, sep)) for (n, line), sep in candidates), key=fit)
+    return Part(path, header.names, "read_csv", options, header=header)

@@ -15,7 +15,7 @@ from jmemlayer.trainers.errors import located
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes, feature_names
 from jmemlayer.trainers.reading.corpus import Corpus, Counts
 from jmemlayer.trainers.reading.events import Events, required_columns
-from jmemlayer.trainers.reading.features import count_tokens, fit_feature, sample_stride
+from jmemlayer.trainers.reading.features import count_tokens, fit_feature, spread_sample
 from jmemlayer.trainers.reading.files import Source
 from jmemlayer.trainers.reading.id_spaces import IdSpace
 from jmemlayer.trainers.reading.python_sources import open_source
@@ -148,5 +148,4 @@ def _refitted(
 
 
 def _fit(name: str, column: pa.Array, source: Source, settings: Settings) -> Feature:
-    sample = column.take(np.arange(0, len(column), sample_stride(len(column))))
-    return fit_feature(name, sample, source, settings.kind_of(name))
+    return fit_feature(name, spread_sample(column), source, settings.kind_of(name))

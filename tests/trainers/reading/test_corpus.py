@@ -90,6 +90,8 @@ TEXT_VARIANTS = {
     "colons.dat": as_csv(separator="\t").replace("\t", "::"),
     "windows.csv": "\ufeff" + as_csv().replace("\n", "\r\n"),
     "title.csv": "Clicks,,,,,\n\n" + as_csv(),
+    "endings.csv": as_csv().replace("\n#u3", "\r\n#u3").replace("\n#u1", "\r#u1"),
+    "title ending.csv": 'On 5" screens\r\n' + as_csv().replace("\n#u3", "\r\n#u3"),
     "blank.csv": as_csv().replace("\n#u3", "\n\n,,,,,\n  \n#u3") + ",,\n",
     "names.csv": as_csv().replace(HEADER, " User ID ,ITEM,Time,Click,price ,tags\n"),
     "columns.csv": as_csv([{"": 1} | dict(reversed(row.items())) for row in ROWS]),
@@ -162,7 +164,7 @@ GOOD = "u,1,1700000000,1,2.5,a\n"
             "number or a list",
         ),
         ((HEADER + "ü" + GOOD).encode("latin-1"), "not UTF-8"),
-        (HEADER + GOOD + GOOD.replace("\n", "\r\n") + GOOD, "line ending"),
+        (HEADER + GOOD + 'u,1,1,1,"2,a\n' + GOOD, "line 3: .*quote"),
     ],
 )
 def test_a_bad_file_gets_one_line(tmp_path, content, message):
@@ -176,6 +178,13 @@ def test_a_bad_file_gets_one_line(tmp_path, content, message):
 def test_a_damaged_file_gets_one_line(tmp_path, name):
     with pytest.raises(InputError, match=rf"{name}: cannot be read: [^\n]+$"):
         seen_by_training(write(tmp_path / name, gzip.compress(as_csv().encode())[:-30]))
+
+
+def test_a_long_compressed_file_that_is_cut_short(tmp_path):
+    rows = "".join(f"u,{i},1700000000,1,2.5,a\n" for i in range(200_000))
+    cut = gzip.compress((HEADER + rows).encode(), 1)[:-8]  # It ends after a whole row.
+    with pytest.raises(InputError, match="cannot be read: Truncated"):
+        seen_by_training(write(tmp_path / "log.csv.gz", cut))
 
 
 def test_column_names_stay_text(tmp_path, clean):
@@ -249,3 +258,36 @@ def test_kinds_are_inferred_and_can_be_overridden(tmp_path):
             "views": "number",
             "zip": "category",
         }
+
+
+def test_a_row_of_totals_is_not_an_item(tmp_path):
+    items = write(tmp_path / "items.csv", "item,views\n720,5\n0,7\nTotal,12\n\n")
+    with pytest.raises(InputError, match=r"items\.csv: column 'item': .*'Total'.*row of totals"):
+        seen_by_training(write(tmp_path / "log.csv", as_csv()), items=items)
+
+
+@pytest.mark.parametrize(
+    ("longest", "kind", "length"),
+    [(9, None, 9), (40, None, 16), (40, "list", 40), (300, "list", 256)],
+)
+def test_lists_are_as_long_as_a_row_outside_the_sample_or_are_noted(
+    tmp_path, longest, kind, length
+):
+    cells = ["a|b"] * 100_001
+    cells[1] = "|".join(map(str, range(longest)))
+    rows = "".join(f"{item},{cell}\n" for item, cell in enumerate(cells))
+    items = write(tmp_path / "items.csv", "item,genres\n" + rows)
+    settings = Settings(columns={"genres": kind} if kind else {})
+    with opened(write(tmp_path / "log.csv", as_csv()), settings, items=items) as corpus:
+        assert np.count_nonzero(corpus.items.tokens["genres"][1][1]) == length
+    noted = f"up to {longest} members. The first {length} are used" in "".join(corpus.notes)
+    assert noted == (longest > length)
+
+
+@pytest.mark.parametrize(
+    ("form", "noted"), [("${}.50", True), ("{} kg", True), ("{}%", True), ("{}ab", False)]
+)
+def test_a_quantity_with_its_unit_is_noted(tmp_path, form, noted):
+    rows = [row | {"price": form.format(index)} for index, row in enumerate(ROWS)]
+    with opened(write(tmp_path / "log.csv", as_csv(rows))) as corpus:
+        assert any("'price' is read as categories" in note for note in corpus.notes) == noted
