@@ -48,26 +48,12 @@ def compare(
     ] = None,
 ) -> None:
     """Replay a log in event time, and report what the memory layer gains."""
-    from jmemlayer.trainers.config import Data, Settings
-    from jmemlayer.trainers.labels import parse_labels
+    flags = dict(locals())
     from jmemlayer.trainers.replay import compare as replay
     from jmemlayer.trainers.replay.delays import Delays
 
     with one_line_errors(), display.progress_bar() as progress:
-        data = Data(
-            events,
-            user,
-            item,
-            time,
-            parse_labels(label),
-            context=tuple(context or ()),
-            always_on=tuple(always_on or ()),
-            items=items,
-            users=users,
-            item_time=item_time,
-            retire_time=retire_time,
-        )
-        settings = Settings.load(config, capacity=capacity, dim=dim, batch_size=batch_size)
+        data, settings = options.data_and_settings(flags)
         delays = Delays.given(
             serving_delay=serving_delay,
             pool_interval=pool_interval,

@@ -1,13 +1,17 @@
 """The arguments that commands share, and their one way to report an error."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from jmemlayer.cli import display
+
+if TYPE_CHECKING:
+    from jmemlayer.trainers.config import Data, Settings
 
 
 def option(metavar: str, text: str) -> Any:
@@ -26,6 +30,18 @@ def one_line_errors() -> Iterator[None]:
     except (InputError, FormatError, OSError, MemoryError) as error:
         display.say(f"error: {' '.join(str(error).splitlines())}", display.stderr)
         raise typer.Exit(1) from None
+
+
+def data_and_settings(flags: Mapping[str, Any]) -> tuple["Data", "Settings"]:
+    """From the arguments that `train` and `compare` share, by name."""
+    from jmemlayer.trainers.config import Data, Settings
+    from jmemlayer.trainers.labels import parse_labels
+
+    given = {f.name: flags[f.name] for f in dataclasses.fields(Data) if f.name in flags}
+    given |= {name: tuple(flags[name] or ()) for name in ("context", "always_on")}
+    overrides = {name: flags[name] for name in ("capacity", "dim", "batch_size")}
+    data = Data(labels=parse_labels(flags["label"]), **given)
+    return data, Settings.load(flags["config"], **overrides)
 
 
 Events = Annotated[

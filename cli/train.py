@@ -73,26 +73,12 @@ def train(
 
     The same command resumes a run that was stopped or killed.
     """
+    flags = dict(locals())
+    from jmemlayer import processes
     from jmemlayer.trainers import cluster
-    from jmemlayer.trainers.config import Data, Settings
-    from jmemlayer.trainers.labels import parse_labels
 
     with one_line_errors(), display.progress_bar() as progress:
-        data = Data(
-            events,
-            user,
-            item,
-            time,
-            parse_labels(label),
-            context=tuple(context or ()),
-            always_on=tuple(always_on or ()),
-            items=items,
-            users=users,
-            item_time=item_time,
-            retire_time=retire_time,
-            follow=follow,
-        )
-        settings = Settings.load(config, capacity=capacity, dim=dim, batch_size=batch_size)
+        data, settings = options.data_and_settings(flags)
         cluster.join(coordinator, num_processes, process_id)  # Before anything starts JAX.
         from jmemlayer.trainers.train import Interrupted
         from jmemlayer.trainers.train import train as run_training
@@ -103,7 +89,7 @@ def train(
         except Interrupted as interruption:
             result, stopped_by = interruption.result, interruption.signal
     finished, trained = result.metrics["finished"], result.metrics["events"]
-    if cluster.is_first():
+    if processes.is_first():
         if finished or follow:
             display.show_result(result, whole=follow)
         saved = f"Saved in {out} after {trained:,} events. The same command resumes."

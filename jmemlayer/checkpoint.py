@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from jmemlayer import allocation, rehashing, storage
+from jmemlayer import allocation, processes, rehashing, storage
 from jmemlayer.kernels import Implementation
 from jmemlayer.spec import TableSpec
 from jmemlayer.table import Table
@@ -37,11 +37,11 @@ def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
         raise FileExistsError(f"{path} already holds a table: pass overwrite=True to replace it")
     target, spec = folder / str(max(earlier, default=-1) + 1), table.spec
     storage.write(target, FORMAT, VERSION, spec.to_json(), table.arrays, spec.block_rows)
-    if jax.process_index() == 0:
+    if processes.is_first():
         for generation in earlier.values():
             # Hidden first, so that an interruption leaves no half of a table.
             shutil.rmtree(generation.rename(folder / f".{generation.name}.old"))
-    storage.synchronize("saved")
+    processes.synchronize("saved")
 
 
 def save_in_background(path: str | Path, table: Table, *, overwrite: bool = False) -> Future[None]:

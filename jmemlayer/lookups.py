@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmemlayer import eviction, grouping, routing
+from jmemlayer.ids import Int64
+from jmemlayer.results import Lookup
 from jmemlayer.shard import Columns, Shard
 from jmemlayer.spec import TableSpec
 
@@ -25,6 +27,12 @@ def read(spec: TableSpec, columns: Columns, keys: Array) -> tuple[Array, Array, 
         return rows, located.found, features
 
     return _by_id(spec, columns, keys, answer)
+
+
+def miss(spec: TableSpec, shape: tuple[int, ...]) -> Lookup:
+    """What the quantised table returns for IDs of `shape` that it does not hold."""
+    features = Int64(jnp.zeros((*shape, spec.num_features, 2), jnp.uint32))
+    return Lookup(jnp.zeros((*shape, spec.dim), jnp.float32), jnp.zeros(shape, bool), features)
 
 
 def has_room(spec: TableSpec, columns: Columns, keys: Array, now: Array) -> Array:

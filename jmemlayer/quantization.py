@@ -1,5 +1,7 @@
 """The one quantiser: symmetric int8 with a float32 scale for each row."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -18,7 +20,11 @@ def quantize_rows(rows: Array) -> tuple[Array, Array]:
     return jnp.clip(codes, -_LEVELS, _LEVELS).astype(jnp.int8), scales
 
 
+def dequantize(codes: Any, scales: Any) -> Any:
+    """float32 rows, from the arrays of JAX or of NumPy."""
+    return codes.astype(np.float32) * scales[..., None]
+
+
 def round_trip(rows: Array) -> Array:
     """`rows` as a quantised table returns them."""
-    codes, scales = quantize_rows(rows)
-    return codes.astype(jnp.float32) * scales[..., None]
+    return dequantize(*quantize_rows(rows))

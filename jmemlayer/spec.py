@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +16,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jmemlayer import eviction, kernels
 from jmemlayer.eviction import Eviction
-from jmemlayer.geometry import Geometry
+from jmemlayer.geometry import Geometry, check_count
 
+MAX_DIM = 2**20
+MAX_FEATURES = 2**16
+ROW_DTYPES = ("float32", "bfloat16")
 BOOKKEEPING = ("tags", "keys", "stamps", "tiers")  # The other columns belong to the slot's ID.
 CLOCK, WRITES, SIZE = range(3)  # The counters.
 
@@ -67,6 +72,20 @@ class TableSpec:
     state: tuple[Column, ...] = ()  # An optimizer's.
     implementation: kernels.Implementation = "xla"
     placement: Placement | None = None
+
+    def __post_init__(self) -> None:
+        check_count("dim", self.dim, MAX_DIM)
+        check_count("num_features", self.num_features, MAX_FEATURES, 0)
+        if self.dtype not in (*ROW_DTYPES, "int8") or not isinstance(self.shares_home, bool):
+            raise ValueError(f"no table has dtype={self.dtype!r}, shares_home={self.shares_home!r}")
+        if not isinstance(self.eviction, eviction.LRU | eviction.TTL | None):
+            raise TypeError(
+                f"eviction must be jml.LRU(), jml.TTL(...) or None, not {self.eviction!r}"
+            )
+        if not isinstance(self.admission, numbers.Real) or not 0 <= self.admission <= 1:
+            raise ValueError(f"admission must be a probability, not {self.admission!r}")
+        for name, kind in (("dim", int), ("num_features", int), ("admission", float)):
+            object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy's are not JSON.
 
     @property
     def frozen(self) -> bool:
@@ -158,12 +177,13 @@ class TableSpec:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> TableSpec:
-        parsed: dict[str, Any] = {
-            "geometry": Geometry(**stored["geometry"]),
-            "eviction": eviction.from_json(stored["eviction"]),
-            "state": tuple(Column(name, tuple(shape), t) for name, shape, t in stored["state"]),
-        }
-        return cls(**(stored | parsed))
+        """Raises for anything that `to_json` could not have written."""
+        state = tuple(
+            Column(str(name), tuple(map(operator.index, shape)), jnp.dtype(dtype).name)
+            for name, shape, dtype in stored["state"]
+        )
+        geometry, policy = Geometry(**stored["geometry"]), eviction.from_json(stored["eviction"])
+        return cls(**(stored | {"geometry": geometry, "eviction": policy, "state": state}))
 
 
 def first_device(placement: Placement | None) -> jax.Device:

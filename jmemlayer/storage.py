@@ -1,6 +1,7 @@
 """A folder of arrays (through orbax), files and a manifest, which is never misread when damaged."""
 
 import contextlib
+import functools
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
+from jmemlayer import processes
 from jmemlayer.spec import first_device
 
 MANIFEST = "manifest.json"
@@ -60,28 +62,33 @@ def write(
         "files": {name: zlib.crc32(data) for name, data in files.items()},
     }
     partial = path.with_name(f".{path.name}.partial")
-    with _first_process("prepare") as first:
-        if first:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
+
+    def prepare() -> None:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+
+    def commit() -> None:
+        for marker in partial.glob(f"{_CHECKPOINT}/commit_success.txt"):
+            marker.write_text("Committed.\n")  # orbax names this machine's path there.
+        content["sizes"] = _sizes(partial)
+        manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
+        for name, data in {**files, MANIFEST: json.dumps(manifest).encode()}.items():
+            with (partial / name).open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+        partial.rename(path)
+
+    processes.synchronize("checked")
+    processes.from_first(prepare)
     try:
         if arrays:
             # Embeddings barely compress, and trying takes longer than writing them.
             with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)) as saver:
                 chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
                 saver.save(partial / _CHECKPOINT, ocp.args.PyTreeSave(dict(arrays), chunked))
-        with _first_process("commit") as first:
-            if first:
-                for marker in partial.glob(f"{_CHECKPOINT}/commit_success.txt"):
-                    marker.write_text("Committed.\n")  # orbax names this machine's path there.
-                content["sizes"] = _sizes(partial)
-                manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
-                for name, data in {**files, MANIFEST: json.dumps(manifest).encode()}.items():
-                    with (partial / name).open("wb") as file:
-                        file.write(data)
-                        file.flush()
-                        os.fsync(file.fileno())
-                partial.rename(path)
+        processes.synchronize("written")
+        processes.from_first(commit)
     except BaseException:
         shutil.rmtree(partial, ignore_errors=True)
         raise
@@ -135,36 +142,62 @@ class Folder:
         }
         request = ocp.args.PyTreeRestore(dict(wanted), restore_args=targets, partial_restore=True)
         with blaming(self.path), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as loader:
-            # orbax would report a missing file only with pages of tracebacks.
-            sizes = _sizes(self.path)
-            for name, size in self._sizes.items():
-                if sizes.get(name) != size:
-                    raise FormatError(f"{self.path} is damaged: {name} is missing or cut short")
-            arrays = loader.restore(self.path / _CHECKPOINT, request)
             for name, like in wanted.items():
+                self._check_fits(name, like)
+            arrays = loader.restore(self.path / _CHECKPOINT, request)
+            for name in wanted:
                 stored = self._arrays[name]
                 pairs = zip(
                     _checksums(arrays[name], stored["block_rows"]), stored["crc32"], strict=False
                 )
-                self._verify(
-                    name, arrays[name].dtype == like.dtype and all(a == b for a, b in pairs)
-                )
+                self._verify(name, all(a == b for a, b in pairs))
         return arrays | empty
 
     def read_blocks(self, name: str, rows: range) -> np.ndarray:
         """Some whole blocks of an array, on the host. orbax restores only whole arrays."""
-        import tensorstore
-
         with blaming(self.path):
-            base = {"driver": "file", "path": f"{self.path / _CHECKPOINT}/"}
-            spec = {"driver": "zarr", "kvstore": {"driver": "ocdbt", "base": base, "path": name}}
-            stored = tensorstore.open(spec, read=True).result()
-            array = stored[rows.start : rows.stop].read().result()
+            array = self._stored[name][rows.start : rows.stop].read().result()
             size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
             for start in range(0, len(array), size):
                 crc = _crc_of_array(array[start : start + size])
                 self._verify(name, crc == sums[(rows.start + start) // size])
         return array
+
+    @property
+    def most_rows(self) -> int:
+        """Of any array. It bounds what a reader should allocate on the manifest's word."""
+        with blaming(self.path):
+            return max((array.shape[0] for array in self._stored.values() if array.ndim), default=0)
+
+    @functools.cached_property
+    def _stored(self) -> dict[str, Any]:
+        """The arrays, unread. orbax would report a bad file only with pages of tracebacks."""
+        import tensorstore
+
+        sizes = _sizes(self.path)
+        for name, size in self._sizes.items():
+            if sizes.get(name) != size:
+                raise FormatError(f"{self.path} is damaged: {name} is missing or cut short")
+        base = {"driver": "file", "path": f"{self.path / _CHECKPOINT}/"}
+        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
+        opening = {
+            name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"{name}/", read=True)
+            for name in self._arrays
+        }
+        return {name: future.result() for name, future in opening.items()}
+
+    def _check_fits(self, name: str, like: jax.ShapeDtypeStruct) -> None:
+        """orbax would pad a stored array to any shape. Only the padding of shards may differ."""
+        stored, block = self._stored[name], self._arrays[name]["block_rows"]
+        fits = stored.shape == like.shape
+        if block and stored.shape[1:] == like.shape[1:]:
+            shards = like.sharding.num_devices if like.sharding else 1
+            fits = like.shape[0] < stored.shape[0] + shards * min(block, stored.shape[0])
+        if not fits or stored.dtype.numpy_dtype != like.dtype:
+            raise FormatError(
+                f"{self.path} is damaged: {name} is {stored.dtype.name}{list(stored.shape)}, not"
+                f" {like.dtype}{list(like.shape)}"
+            )
 
     def _verify(self, part: str, intact: bool) -> None:
         if not intact:
@@ -183,26 +216,6 @@ def blaming(path: str | Path) -> Iterator[None]:
         raise FormatError(
             f"{path} is damaged, or is not what jmemlayer wrote: {type(error).__name__}: {cause}"
         ) from error
-
-
-@contextlib.contextmanager
-def _first_process(name: str) -> Iterator[bool]:
-    """Whether this process does the work. The others wait for it, and fail if it does."""
-    synchronize(f"before {name}")
-    succeeded = np.int32(0)
-    try:
-        yield jax.process_index() == 0
-        succeeded = np.int32(1)
-    finally:
-        if jax.process_count() > 1:
-            succeeded = multihost_utils.broadcast_one_to_all(succeeded)
-    if not succeeded:
-        raise OSError(f"the first process could not {name} the folder")
-
-
-def synchronize(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(f"jmemlayer {name}")
 
 
 def _checksums(array: Array, block_rows: int | None) -> list[int]:

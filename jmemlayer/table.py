@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,16 +13,14 @@ from jax import Array
 from jax.sharding import Mesh
 
 from jmemlayer import allocation, batches, eviction, ordering, programs
-from jmemlayer.eviction import LRU, TTL, Eviction
-from jmemlayer.geometry import FIRST_TAG, Geometry, check_count
+from jmemlayer.eviction import LRU, Eviction
+from jmemlayer.geometry import FIRST_TAG, Geometry
 from jmemlayer.ids import Int64
 from jmemlayer.kernels import Implementation
+from jmemlayer.quantization import dequantize
 from jmemlayer.results import Items, Lookup, WriteReport
-from jmemlayer.spec import CLOCK, SIZE, TableSpec
+from jmemlayer.spec import CLOCK, ROW_DTYPES, SIZE, TableSpec
 from jmemlayer.updates import Assign, Rule
-
-MAX_DIM = 2**20
-MAX_FEATURES = 2**16
 
 
 def make_spec(
@@ -41,20 +38,10 @@ def make_spec(
     implementation: Implementation = "auto",
 ) -> TableSpec:
     """Checks the options of `Table.create`, which the layers share."""
-    if jnp.dtype(dtype).name not in ("float32", "bfloat16"):
+    if jnp.dtype(dtype).name not in ROW_DTYPES:
         raise ValueError(f"dtype must be float32 or bfloat16, not {jnp.dtype(dtype).name}")
-    if not isinstance(eviction, LRU | TTL | None):
-        raise TypeError(f"eviction must be jml.LRU(), jml.TTL(...) or None, not {eviction!r}")
-    if not isinstance(admission, numbers.Real) or not 0 <= admission <= 1:
-        raise ValueError(f"admission must be a probability, not {admission!r}")
-    spec = TableSpec(
-        Geometry.fitting(capacity, max_probe, num_buckets),
-        dim=check_count("dim", dim, MAX_DIM),
-        dtype=jnp.dtype(dtype).name,
-        num_features=check_count("num_features", num_features, MAX_FEATURES, 0),
-        eviction=eviction,
-        admission=float(admission),
-    )
+    geometry = Geometry.fitting(capacity, max_probe, num_buckets)
+    spec = TableSpec(geometry, dim, jnp.dtype(dtype).name, num_features, eviction, admission)
     return spec.placed(implementation, mesh, axes)
 
 
@@ -233,7 +220,7 @@ class Table:
 
         rows, written = column("rows"), None
         if self.spec.frozen:
-            rows = rows * column("scales")[:, None]
+            rows = dequantize(rows, column("scales"))
         else:
             stamps, tiers = jnp.asarray(column("stamps")), jnp.asarray(column("tiers"))
             written = np.asarray(eviction.last_written(self.spec.eviction, stamps, tiers))

@@ -15,6 +15,7 @@ from jax import Array
 from jmemlayer import allocation, batches
 from jmemlayer.audit import DroppedWriteError
 from jmemlayer.ids import Int64
+from jmemlayer.lookups import miss
 from jmemlayer.quantization import round_trip
 from jmemlayer.results import Lookup, Metrics, WriteReport
 from jmemlayer.spec import TableSpec
@@ -186,12 +187,6 @@ _LOST_IN_TRANSFORM = (
 def as_served() -> contextlib.AbstractContextManager[Any]:
     """Within it, layers' reads return what their int8 tables would, at the cost of the batch."""
     return _as_served(True)
-
-
-def miss(spec: TableSpec, shape: tuple[int, ...]) -> Lookup:
-    """What the quantised table returns for IDs of `shape` that it does not hold."""
-    features = Int64(jnp.zeros((*shape, spec.num_features, 2), jnp.uint32))
-    return Lookup(jnp.zeros((*shape, spec.dim), jnp.float32), jnp.zeros(shape, bool), features)
 
 
 def table_layers(model: Any) -> dict[str, TableLayer]:

@@ -158,15 +158,13 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
     def slots(change: _Change) -> Array:
         return change.slots
 
-    if rule.computes:
-        step = _in_chunks(spec, step)
+    local = _in_chunks(spec, step) if rule.computes else step
     if not rule.sums:
-        return routing.at_owners(spec, step, slots)
+        return routing.at_owners(spec, local, slots)
+    summed = _summed_for_each_slot(spec, local)
     if spec.placement is None:
-        return _summed_for_each_slot(spec, step)
-    return _summed_for_each_slot(
-        spec, routing.at_owners(spec, _summed_for_each_slot(spec, step), slots, "slots")
-    )
+        return summed
+    return _summed_for_each_slot(spec, routing.at_owners(spec, summed, slots, "slots"))
 
 
 def _in_chunks(spec: TableSpec, step: Step) -> Step:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import msgspec
 from jax import Array, export
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -32,6 +33,13 @@ class Tensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     per_request: bool = False
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Tensor:
+        name, dtype, shape, per_request = msgspec.convert(
+            [stored[field] for field in cls._fields], cls
+        )
+        return cls(name, jnp.dtype(dtype).name, shape, per_request)
 
 
 class Read(NamedTuple):
@@ -93,18 +101,25 @@ class Manifest:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Manifest:
         def tensors(key: str) -> tuple[Tensor, ...]:
-            return tuple(Tensor(**t | {"shape": tuple(t["shape"])}) for t in stored[key])
+            return tuple(map(Tensor.from_json, stored[key]))
 
-        return cls(
+        manifest = cls(
             tensors("inputs"),
             tensors("outputs"),
-            stored["returns_dict"],
+            msgspec.convert(stored["returns_dict"], bool),
             tensors("parameters"),
             {path: TableSpec.from_json(spec) for path, spec in stored["tables"].items()},
-            tuple(Read(**read) for read in stored["reads"]),
+            msgspec.convert([Read(**read) for read in stored["reads"]], tuple[Read, ...]),
             stored["encoding"],
-            tuple(stored["caches"]),
+            msgspec.convert(stored["caches"], tuple[str, ...]),
         )
+        if not all(0 <= read.stage <= index for index, read in enumerate(manifest.reads)):
+            raise ValueError("a read's stage is out of order")
+        if not (manifest.returns_dict or [t.name for t in manifest.outputs] == ["scores"]):
+            raise ValueError("several outputs need a dict")
+        if all(tensor.per_request for tensor in manifest.inputs):
+            raise ValueError("no input has a row for each candidate")
+        return manifest
 
 
 class Artifact:

@@ -60,6 +60,10 @@ class Feature:
         if not all(a < b for a, b in itertools.pairwise((-math.inf, *self.edges, math.inf))):
             raise ValueError(f"feature {self.name!r} needs finite, increasing edges")
 
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls(**{**stored, "edges": tuple(map(float, stored["edges"]))})
+
     @property
     def width(self) -> int:
         return {"list": self.length, "integer": 2}.get(self.kind, 1)
@@ -171,6 +175,10 @@ class Encoding:
             raise CellError(error.cause, error.row, name) from None
         return inputs
 
+    def example(self) -> dict[str, Any]:
+        """Inputs to publish a model with."""
+        return self.encode({self.user: [0], self.item: [0, 1]})
+
     def to_json(self) -> dict[str, Any]:
         def listed(features: tuple[Feature, ...]) -> list[dict[str, Any]]:
             return [dataclasses.asdict(f) | {"edges": list(f.edges)} for f in features]
@@ -189,7 +197,7 @@ class Encoding:
         """The inverse of `to_json`. Raises `ValueError` for anything that it did not write."""
 
         def features(key: str) -> tuple[Feature, ...]:
-            return tuple(Feature(**f | {"edges": tuple(map(float, f["edges"]))}) for f in obj[key])
+            return tuple(map(Feature.from_json, obj[key]))
 
         try:
             if obj["format_version"] != FORMAT_VERSION:

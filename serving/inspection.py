@@ -15,6 +15,7 @@ from jmemlayer import storage
 from jmemlayer.deltas import logs, message
 from jmemlayer.geometry import FIRST_TAG
 from jmemlayer.ids import Int64, int64
+from jmemlayer.quantization import dequantize
 from jmemlayer.serving import artifact
 from jmemlayer.serving.cells import CellError
 from jmemlayer.serving.follower import Follower
@@ -176,5 +177,5 @@ class _OneId:
             "found": True,
             "slot": bucket.slots[at],
             "features": features,
-            "row": (stored["rows"][at] * stored["scales"][at]).tolist(),
+            "row": dequantize(stored["rows"][at], stored["scales"][at]).tolist(),
         }

@@ -21,7 +21,7 @@ from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving import artifact, tensors
 from jmemlayer.serving.live import LivePredictor, PredictorReplica
-from jmemlayer.serving.scoring import run_stages
+from jmemlayer.serving.scoring import check_stages, run_stages
 from jmemlayer.table import Table
 
 if TYPE_CHECKING:
@@ -45,6 +45,8 @@ class Predictor:
         self.path, self.manifest = source.path, source.manifest
         names = [*map(artifact.keys_file, range(self.manifest.num_stages)), artifact.SCORE]
         functions = [source.function(name) for name in names]
+        with storage.blaming(self.path):
+            check_stages(self.manifest, [function.call for function in functions])
         # `apply` donates the tables' arrays: other threads use `reading()`, not these.
         self.parameters, self.tables = source.load(implementation, mesh)
         self._programs = self._make_programs(functions)
@@ -114,7 +116,8 @@ class Predictor:
         from jmemlayer.serving.encoding import Encoding
 
         with storage.blaming(self.path):
-            return self.manifest.encoding and Encoding.from_json(self.manifest.encoding)
+            stored = self.manifest.encoding
+            return None if stored is None else Encoding.from_json(stored)
 
     def predict(self, inputs: Mapping[str, Any]) -> Any:
         """What the published `score_fn` returns for `inputs`, as NumPy arrays.

@@ -1,13 +1,31 @@
 """Puts the exported stages of a model back together around a way to read its tables."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax import Array
 
 from jmemlayer.ids import Int64
+from jmemlayer.lookups import miss
 from jmemlayer.results import Lookup
+from jmemlayer.serving import tensors
 from jmemlayer.serving.artifact import Manifest
+
+
+def check_stages(manifest: Manifest, functions: Sequence[Callable[..., Any]]) -> None:
+    """Raises unless `functions` take and return what `manifest` says. Nothing is computed."""
+
+    def read(path: str, ids: Int64) -> Lookup:
+        return miss(manifest.tables[path], ids.shape)
+
+    parameters = [jax.ShapeDtypeStruct(p.shape, p.dtype) for p in manifest.parameters]
+    inputs = [tensors.abstract(t, 1, 1 if t.per_request else 2) for t in manifest.inputs]
+    run = functools.partial(run_stages, manifest, functions, read)
+    outputs = [(x.dtype.name, x.shape[2:]) for x in jax.eval_shape(run, parameters, inputs)]
+    if outputs != [(tensor.dtype, tensor.shape) for tensor in manifest.outputs]:
+        raise ValueError(f"its outputs are {outputs}")
 
 
 def run_stages(

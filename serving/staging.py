@@ -13,11 +13,12 @@ from jax import Array
 from jax.interpreters import partial_eval
 
 from jmemlayer.ids import Int64
+from jmemlayer.lookups import miss
 from jmemlayer.memory_layer import MemoryLayer
 from jmemlayer.results import Lookup
 from jmemlayer.serving import tensors
 from jmemlayer.serving.artifact import ID, Manifest, Read, Tensor
-from jmemlayer.table_layer import Scope, TableState, miss, recording, table_layers
+from jmemlayer.table_layer import Scope, TableState, recording, table_layers
 
 _REQUESTS, _CANDIDATES = jax.export.symbolic_shape("requests, candidates")
 

@@ -17,8 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.experimental import multihost_utils
 
+from jmemlayer import processes
 from jmemlayer.deltas import logs, message
 from jmemlayer.deltas.capture import Capture
 from jmemlayer.deltas.errors import ErrorCount
@@ -224,10 +224,10 @@ class Streamer:
     def _lock_run(self, keep: int, undo: contextlib.ExitStack) -> Snapshots | None:
         snapshots = None
         try:
-            if jax.process_index() == 0:
+            if processes.is_first():
                 snapshots = undo.enter_context(contextlib.closing(Snapshots(self.run, keep)))
         finally:
-            (locked,) = _from_first_process(snapshots is not None)
+            (locked,) = processes.numbers_of_first(snapshots is not None)
         if not locked:
             raise RunInUseError(f"the first process could not lock {self.run}")
         return snapshots
@@ -263,7 +263,7 @@ class Streamer:
             return _Due.NOTHING
         now, (then, steps) = time.monotonic(), self._last_agreement
         steps = int(steps * self._parameter_interval / 4 / max(now - then, 1e-6))
-        due, steps = _from_first_process(
+        due, steps = processes.numbers_of_first(
             self._due(), np.clip(steps, 1, _MAX_STEPS_BETWEEN_AGREEMENTS)
         )
         self._steps_to_skip, self._last_agreement = steps - 1, (now, steps)
@@ -283,7 +283,7 @@ class Streamer:
         """Takes a snapshot's contents and position. What it returns writes them."""
         started, model = time.monotonic(), self._observe(model)
         position, ahead = self._sender.mark() if self._sender else (self._published, False)
-        failed, number = _from_first_process(
+        failed, number = processes.numbers_of_first(
             bool(self._sender and self._sender.failure),
             self._snapshots.next_number() if self._snapshots else 0,
         )
@@ -339,10 +339,3 @@ def _locate(run: Path, stream: str | Path | None) -> tuple[str | Path, str]:
     if logs.is_url(stream):
         return stream, logs.without_password(str(stream))
     return Path(stream).resolve(), str(Path(stream).resolve())
-
-
-def _from_first_process(*values: Any) -> list[int]:
-    agreed = np.array(values, np.int32)
-    if jax.process_count() > 1:
-        agreed = multihost_utils.broadcast_one_to_all(agreed)
-    return agreed.tolist()

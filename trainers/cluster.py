@@ -1,19 +1,15 @@
-"""The devices of a job, and how its processes agree. With one process, agreeing costs nothing."""
+"""The processes and devices of a job, and each one's share of a batch."""
 
-import io
 import os
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh
 
 from jmemlayer.trainers.errors import InputError
 
 AXIS = "shards"
-Arrays: TypeAlias = Mapping[str, np.ndarray]
 
 _HEARTBEAT_SECONDS = 30  # How long the others outlive a process that dies.
 
@@ -65,58 +61,3 @@ def make_mesh(devices: int | None) -> Mesh | None:
 
 def share_of(mesh: Mesh | None) -> Share:
     return Share(jax.process_index(), jax.process_count(), mesh.size) if mesh else Share()
-
-
-def is_first() -> bool:
-    return jax.process_index() == 0
-
-
-def anywhere(*flags: bool) -> list[bool]:
-    """Whether each flag is set in any process. All wait for each other."""
-    if jax.process_count() == 1:
-        return list(flags)
-    return multihost_utils.process_allgather(np.array(flags)).any(axis=0).tolist()
-
-
-def from_first(work: Callable[[], Arrays | None]) -> Arrays:
-    """The first process does the `work`. All get its result, or an error with its message."""
-    if jax.process_count() == 1:
-        return work() or {}
-    result: Arrays = {}
-    if is_first():
-        try:
-            result = work() or {}
-        except Exception as error:
-            _broadcast(pack({"error": np.array(str(error))}))
-            raise
-    result = unpack(_broadcast(pack(result)))
-    if "error" in result:
-        raise InputError(str(result["error"]))
-    return result
-
-
-def pack(arrays: Arrays) -> bytes:
-    buffer = io.BytesIO()
-    np.savez(buffer, allow_pickle=False, **arrays)
-    return buffer.getvalue()
-
-
-def unpack(data: bytes) -> dict[str, np.ndarray]:
-    return dict(np.load(io.BytesIO(data), allow_pickle=False))
-
-
-def prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    return {f"{prefix}/{name}": array for name, array in arrays.items()}
-
-
-def under(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    """The inverse of `prefixed`."""
-    start = f"{prefix}/"
-    return {k.removeprefix(start): v for k, v in arrays.items() if k.startswith(start)}
-
-
-def _broadcast(data: bytes) -> bytes:
-    size = int(multihost_utils.broadcast_one_to_all(np.int32(len(data))))
-    room = 4 ** max(6, -(-size.bit_length() // 2))  # Each size is compiled for.
-    words = np.frombuffer(data.ljust(room, b"\0"), np.uint32)
-    return multihost_utils.broadcast_one_to_all(words).tobytes()[:size]

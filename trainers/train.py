@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jmemlayer import serving
+from jmemlayer import processes, serving
 from jmemlayer.deltas import logs
 from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Data, Settings
@@ -26,6 +26,7 @@ from jmemlayer.trainers.reading.corpus import Corpus, open_corpus
 from jmemlayer.trainers.running.checkpoints import Checkpoint
 from jmemlayer.trainers.running.loop import Loop, Tally
 from jmemlayer.trainers.running.run_folder import RunFolder, open_run
+from jmemlayer.trainers.running.state import under
 from jmemlayer.trainers.running.stopping import deferring_signals
 from jmemlayer.trainers.running.supply import LogSupply, Supply
 
@@ -90,9 +91,9 @@ def train(
         tally = Tally(Scorecard(supply.template.encoding.labels, start=(supply.total or 0) // 2))
         if saved:
             saved.restore(trainer)
-            supply.batcher.set_state(cluster.under("batcher", saved.progress))
-            tally.set_state(cluster.under("tally", saved.progress))
-        cluster.from_first(lambda: run.begin(flags | supply.identity))
+            supply.batcher.set_state(under("batcher", saved.progress))
+            tally.set_state(under("tally", saved.progress))
+        processes.from_first(lambda: run.begin(flags | supply.identity))
         run.check(flags | supply.identity)  # The other processes must have what the first has.
 
         caught = stack.enter_context(deferring_signals())
@@ -119,9 +120,9 @@ def train(
         streamer.close(trainer.state.model)
         metrics = loop.metrics(finished)
         if finished or data.follow:
-            cluster.from_first(lambda: run.write_metrics(metrics))
+            processes.from_first(lambda: run.write_metrics(metrics))
         if finished:
-            cluster.from_first(run.finish)
+            processes.from_first(run.finish)
         progress("Publishing", 1, 1)
         result = Result(metrics, (*supply.notes(), *_notes(loop, metrics)))
     if caught.number is not None:
@@ -151,7 +152,7 @@ def _open_supply(
 ) -> Iterator[Supply]:
     scratch, share = run.scratch / str(jax.process_index()), cluster.share_of(mesh)
     scratch.mkdir()
-    state = cluster.under("supply", saved.progress) if saved else {}
+    state = under("supply", saved.progress) if saved else {}
     if data.follow:
         template = saved.template if saved else None
         with contextlib.ExitStack() as stack:
@@ -180,13 +181,12 @@ def _start_streaming(
 ) -> serving.Streamer:
     encoding = supply.template.encoding
     pacing: dict[str, Any] = {} if supply.total is None else {"interval": _FINITE_LOG_INTERVAL}
-    example = encoding.encode({encoding.user: [0], encoding.item: [0, 1]})
     with trainer.hooking() as ranker:
         return serving.Streamer(
             run.root,
             ranker,
             score,
-            example,
+            encoding.example(),
             per_request=encoding.per_request,
             encoding=encoding,
             stream=stream,

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmemlayer import hashing
+from jmemlayer.quantization import dequantize
 
 EMPTY_TAG = 0
 NO_STAMP = 0xFFFFFFFF
@@ -76,7 +77,7 @@ def gather(column: Array, slots: Array) -> Array:
 
 def gather_dequantized(codes: Array, scales: Array, slots: Array) -> Array:
     """float32 rows from int8[slots, dim] codes and float32[slots] scales."""
-    return gather(codes, slots).astype(jnp.float32) * gather(scales, slots)[:, None]
+    return dequantize(gather(codes, slots), gather(scales, slots))
 
 
 def scatter(column: Array, slots: Array, values: Array) -> Array:

@@ -14,6 +14,8 @@ from jax.sharding import Mesh
 
 from jmemlayer.deltas.message import Delta, Rows
 from jmemlayer.ids import Int64
+from jmemlayer.lookups import miss
+from jmemlayer.quantization import dequantize
 from jmemlayer.results import Lookup
 from jmemlayer.serving import artifact
 from jmemlayer.serving.predictor import Predictor, Programs
@@ -22,7 +24,6 @@ from jmemlayer.serving.server.rows import REMOTE_COLUMNS, remote_tables
 from jmemlayer.serving.server.shards import Fetched, Shards, Wanted
 from jmemlayer.spec import Column, TableSpec
 from jmemlayer.table import Table
-from jmemlayer.table_layer import miss
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,7 +137,7 @@ def _join(table: Table, ids: Int64, reply: Fetched) -> Lookup:
     """What `Table.read` would return. An item without its row is a miss, features included."""
     slots = table.locate(ids)
     found = (slots >= 0) & reply.valid & (Int64(reply.keys) == ids)
-    rows = jnp.where(found[..., None], reply.codes.astype(jnp.float32) * reply.scales[..., None], 0)
+    rows = jnp.where(found[..., None], dequantize(reply.codes, reply.scales), 0)
     features = miss(table.spec, ids.shape).features
     if table.num_features:
         features = Int64(table.take(jnp.where(found, slots, -1))["features"])

@@ -1,5 +1,6 @@
 """What any release wrote still opens whole."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 
 import jmemlayer as jml
 from jmemlayer import deltas, serving
+from jmemlayer.trainers.train import train
+from support.runs import small_run
 
 pytestmark = pytest.mark.parametrize(
     "folder", sorted(Path(__file__).parent.glob("version*")), ids=lambda folder: folder.name
@@ -35,3 +38,16 @@ def test_an_artifact_scores_and_takes_its_deltas(folder):
     np.testing.assert_allclose(predictor(inputs)["scores"], [[381, -9], [3, 381]], rtol=1e-6)
     features = predictor.tables["cache"].read(inputs["item"]).features
     assert np.asarray(features).tolist() == [[~(2**62)], [4]]
+
+
+def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, tmp_path):
+    run, trained = shutil.copytree(folder / "run", tmp_path / "run"), []
+
+    def progress(stage, done, total):
+        trained.extend([done] * (stage == "Training"))
+
+    resumed = train(*small_run(tmp_path), run, progress, devices=1).metrics
+    assert (trained, resumed["finished"]) == ([8192, 808], True)
+    undisturbed = train(*small_run(tmp_path), tmp_path / "again", devices=1).metrics
+    served = [metrics["labels"]["click"]["served_ne"] for metrics in (resumed, undisturbed)]
+    assert served[0] == pytest.approx(served[1], rel=1e-3) and served[0] < 0.5

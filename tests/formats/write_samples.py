@@ -1,9 +1,14 @@
-"""Writes a sample of each stored format:  python tests/formats/write_samples.py FOLDER
+"""Writes a sample of each stored format.
+
+    PYTHONPATH=tests python tests/formats/write_samples.py NEW
 
 Run it into a new folder when a format's version rises. Never write over an old sample.
 """
 
+import shutil
 import sys
+import tempfile
+import threading
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -13,6 +18,8 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import deltas, serving
+from jmemlayer.trainers.train import train
+from support.runs import small_run
 
 
 def score(model, inputs):
@@ -47,5 +54,20 @@ def main(folder):
         (folder / f"delta{sequence}").write_bytes(message)
 
 
+def write_run(folder):
+    """A training run that is stopped after the first of its two dispatches."""
+    stop = threading.Event()
+
+    def progress(stage, done, total):
+        if stage == "Training":
+            stop.set()
+
+    with tempfile.TemporaryDirectory() as inputs:
+        train(*small_run(Path(inputs)), folder / "run", progress, devices=1, stop=stop)
+    for regenerated in ("snapshots", "log"):
+        shutil.rmtree(folder / "run" / regenerated, ignore_errors=True)
+
+
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+    write_run(Path(sys.argv[1]))

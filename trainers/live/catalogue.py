@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jmemlayer.processes import Arrays
 from jmemlayer.serving.encoding import Feature
-from jmemlayer.trainers import cluster
 from jmemlayer.trainers.errors import located
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes
 from jmemlayer.trainers.reading.files import Batch
@@ -14,7 +14,7 @@ from jmemlayer.trainers.reading.id_spaces import IdSpace
 
 def parse_items(
     batch: Batch, ids: IdSpace, features: Sequence[Feature], times: Lifetimes
-) -> cluster.Arrays:
+) -> Arrays:
     """What `LiveCatalogue.update` takes: arrays with a row for each record."""
     rows = dict(zip(("arrival", "retirement"), times.read(batch), strict=True))
     for index, feature in enumerate(features):
@@ -46,7 +46,7 @@ class LiveCatalogue(Catalogue):
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
         return np.array([self._rows.get(key, -1) for key in keys.tolist()], np.int64)
 
-    def update(self, records: cluster.Arrays) -> np.ndarray:
+    def update(self, records: Arrays) -> np.ndarray:
         """Returns the rows that are new or changed. An ID's last record wins."""
         if not records:
             return np.zeros(0, np.int64)
@@ -65,7 +65,7 @@ class LiveCatalogue(Catalogue):
         self._expose()
         return rows[changed]
 
-    def records(self) -> cluster.Arrays:
+    def records(self) -> Arrays:
         """An update that rebuilds it."""
         return {name: array[: len(self)] for name, array in self._arrays.items()}
 

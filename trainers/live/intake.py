@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from jmemlayer.processes import Arrays
 from jmemlayer.serving.encoding import Feature
-from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.live.catalogue import parse_items
@@ -29,6 +29,7 @@ from jmemlayer.trainers.reading.files import Batch
 from jmemlayer.trainers.reading.id_spaces import IdSpace
 from jmemlayer.trainers.reading.python_sources import as_batches, select
 from jmemlayer.trainers.running.run_folder import RunFolder
+from jmemlayer.trainers.running.state import prefixed, under
 
 _SAMPLE_SECONDS = 1.0  # How long a Python source gets for its first records.
 _HOPELESS_RECORDS = 20  # If a source begins with this many bad ones, the flags are wrong.
@@ -78,14 +79,14 @@ class Intake:
     """The first process has it. Its `state` holds the events that were read and not yet given."""
 
     def __init__(
-        self, data: Data, run: RunFolder, state: cluster.Arrays, stack: contextlib.ExitStack
+        self, data: Data, run: RunFolder, state: Arrays, stack: contextlib.ExitStack
     ) -> None:
         self._data, self._changed = data, threading.Condition()
         saved = json.loads(str(state["positions"])) if state else {}
         self.rejects = Rejects(run.rejected, *saved.get("rejects", ()))
         self._user_ids = IdSpace(data.user, *saved.get("user_ids", ()))
         self._item_ids = IdSpace(data.item, *saved.get("item_ids", ()))
-        self._saved_events = cluster.under("pending", state)
+        self._saved_events = under("pending", state)
 
         def inlet(role: str, given: Any, required: list[str], wanted: Any) -> Inlet:
             is_files, position = isinstance(given, Path), saved.get(role)
@@ -122,7 +123,7 @@ class Intake:
         event_features: Sequence[Feature],
         item_features: Sequence[Feature],
         samples: tuple[Sample, Sample] | None,
-    ) -> cluster.Arrays:
+    ) -> Arrays:
         """Begins to parse. Returns the items of the `samples`, and keeps their events."""
         self._event_features, self._item_features = event_features, item_features
         names = [feature.name for feature in event_features]
@@ -139,7 +140,7 @@ class Intake:
     def events_ended(self) -> bool:
         return self._events.loader.ended and not len(self.pending)
 
-    def take(self, batch_size: int, timeout: float) -> tuple[Events, cluster.Arrays]:
+    def take(self, batch_size: int, timeout: float) -> tuple[Events, Arrays]:
         """Whole batches of events; or at the timeout, what there is. Also the items that came."""
         deadline, loader = time.monotonic() + timeout, self._events.loader
         most = max(EVENTS_PER_DISPATCH // batch_size, 1) * batch_size
@@ -157,7 +158,7 @@ class Intake:
         batches = self._items.take() if self._items else []
         return events, _joined(self._sifted(batches, self._parse_items))
 
-    def get_state(self) -> cluster.Arrays:
+    def get_state(self) -> Arrays:
         positions = {
             "events": self._events.position,
             "items": self._items and self._items.position,
@@ -165,7 +166,7 @@ class Intake:
             "user_ids": self._user_ids.signs,
             "item_ids": self._item_ids.signs,
         }
-        pending = cluster.prefixed("pending", self.pending.to_arrays())
+        pending = prefixed("pending", self.pending.to_arrays())
         return pending | {"positions": np.array(json.dumps(positions))}
 
     def _add_events(self, batches: Sequence[Batch]) -> None:
@@ -187,7 +188,7 @@ class Intake:
                     feature.tokenize(events.features[feature.name])
         return events
 
-    def _parse_items(self, batch: Batch) -> cluster.Arrays:
+    def _parse_items(self, batch: Batch) -> Arrays:
         times, features = (
             Lifetimes(self._data.item_time, self._data.retire_time),
             self._item_features,
@@ -222,6 +223,6 @@ def _check_hope(sample: Sample, parse: Any) -> None:
         raise errors[0]
 
 
-def _joined(parts: Iterable[cluster.Arrays]) -> cluster.Arrays:
+def _joined(parts: Iterable[Arrays]) -> Arrays:
     listed = list(parts)
     return {k: np.concatenate([part[k] for part in listed]) for k in (listed[0] if listed else ())}

@@ -8,6 +8,8 @@ import time
 
 import numpy as np
 
+from jmemlayer import processes
+from jmemlayer.processes import Arrays
 from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.live import fit
@@ -20,6 +22,7 @@ from jmemlayer.trainers.reading.events import Events
 from jmemlayer.trainers.reading.id_spaces import IdSpace
 from jmemlayer.trainers.reading.python_sources import open_source
 from jmemlayer.trainers.running.run_folder import RunFolder
+from jmemlayer.trainers.running.state import prefixed, under
 from jmemlayer.trainers.running.supply import describe
 
 
@@ -39,7 +42,7 @@ class LiveSupply:
         run: RunFolder,
         share: cluster.Share,
         template: Template | None,
-        state: cluster.Arrays,
+        state: Arrays,
         stack: contextlib.ExitStack,
         stop: threading.Event,
     ) -> None:
@@ -50,21 +53,21 @@ class LiveSupply:
         )
         self._users: Catalogue | None = None
 
-        def begin() -> cluster.Arrays:
-            self._intake = Intake(data, run, cluster.under("intake", state), stack)
+        def begin() -> Arrays:
+            self._intake = Intake(data, run, under("intake", state), stack)
             fitted, items = (template, self._start(template, None)) if template else self._fit(stop)
             agreed = {"template": np.array(json.dumps(fitted.to_json())), "now": np.array(_now())}
             users = np.array(json.dumps(self._user_served))
-            return agreed | {"user_served": users} | cluster.prefixed("items", items)
+            return agreed | {"user_served": users} | prefixed("items", items)
 
         self._user_served = json.loads(str(state["user_served"])) if state else []
-        began = cluster.from_first(begin)
+        began = processes.from_first(begin)
         self.template = Template.from_json(json.loads(str(began["template"])))
         self._user_served = json.loads(str(began["user_served"]))
         self.users = self._read_users()
         self.identity = {"the content of --users": describe(self.users)}
         self._catalogue = LiveCatalogue(self.template.item_features, self.template.item_served)
-        self._catalogue.update(cluster.under("items", state or began))
+        self._catalogue.update(under("items", state or began))
         self.items: Catalogue = Catalogue() if data.items is None else self._catalogue
         self.batcher = Batcher(
             self.template.encoding,
@@ -84,19 +87,17 @@ class LiveSupply:
         pool, size = self.batcher.pool, self._settings.batch_size
         hurry = pool.urgent or self._unwritten > 0
 
-        def receive() -> cluster.Arrays:
+        def receive() -> Arrays:
             events, items = self._intake.take(size, 0 if hurry else self._settings.timeout)
             status = [_now(), self._intake.rejects.count, self._intake.events_ended]
-            arrived = cluster.prefixed("events", events.to_arrays())
-            return arrived | cluster.prefixed("items", items) | {"status": np.array(status)}
+            arrived = prefixed("events", events.to_arrays())
+            return arrived | prefixed("items", items) | {"status": np.array(status)}
 
-        arrived = cluster.from_first(receive)
+        arrived = processes.from_first(receive)
         now, self.rejected, events_ended = arrived["status"].tolist()
-        events = Events.from_arrays(
-            cluster.under("events", arrived), self._event_names(self.template)
-        )
+        events = Events.from_arrays(under("events", arrived), self._event_names(self.template))
         pool.advance(now)
-        rows = self._catalogue.update(cluster.under("items", arrived))
+        rows = self._catalogue.update(under("items", arrived))
         pool.schedule(rows, self.items.arrival[rows], self.items.retirement[rows])
         # The items get one more timeout after the events end, for as long as they bring news.
         self.ended = bool(events_ended and not (len(events) or len(rows) or hurry))
@@ -121,25 +122,23 @@ class LiveSupply:
             notes.append(f"Column {self._data.item!r} of the items matched none of the events.")
         return notes
 
-    def get_state(self) -> cluster.Arrays:
-        if not cluster.is_first():
+    def get_state(self) -> Arrays:
+        if not processes.is_first():
             return {}
         return (
-            cluster.prefixed("intake", self._intake.get_state())
-            | cluster.prefixed("items", self._catalogue.records())
+            prefixed("intake", self._intake.get_state())
+            | prefixed("items", self._catalogue.records())
             | {"user_served": np.array(json.dumps(self._user_served))}
         )
 
-    def _fit(self, stop: threading.Event) -> tuple[Template, cluster.Arrays]:
+    def _fit(self, stop: threading.Event) -> tuple[Template, Arrays]:
         samples = self._intake.sample(stop)
         self._user_served = fit.from_users(self._data, *samples, self._user_source)
         template = fit.fit_template(self._data, self._settings, *samples, self._read_users())
         items = self._start(template, samples)
         return dataclasses.replace(template, rates=fit_rates(self._intake.pending.labels)), items
 
-    def _start(
-        self, template: Template, samples: tuple[fit.Sample, fit.Sample] | None
-    ) -> cluster.Arrays:
+    def _start(self, template: Template, samples: tuple[fit.Sample, fit.Sample] | None) -> Arrays:
         names = self._event_names(template)
         features = [feature for feature in template.encoding.features if feature.name in names]
         return self._intake.start(features, template.item_features, samples)

@@ -33,8 +33,8 @@ class TrainState(NamedTuple):
 class StepOutput(NamedTuple):
     predictions: Predictions
     lost: Mapping[str, Array]  # IDs that each table evicted or refused.
-    labels: Array  # Of the whole batch, where a process has loaded only its share.
-    mask: Array
+    labels: Any  # Of the whole batch, where a process has loaded only its share.
+    mask: Any
 
 
 class Trainer:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from jmemlayer.serving.encoding import Encoding, Feature
@@ -35,13 +36,16 @@ class Template:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
-        return cls(
+        template = cls(
             Encoding.from_json(stored["encoding"]),
-            tuple(Feature(**f | {"edges": tuple(f["edges"])}) for f in stored["item_features"]),
-            tuple(stored["item_served"]),
-            Capacities(**stored["capacities"]),
-            tuple(stored["rates"]),
+            tuple(map(Feature.from_json, stored["item_features"])),
+            msgspec.convert(stored["item_served"], tuple[str, ...]),
+            msgspec.convert(stored["capacities"], Capacities),
+            msgspec.convert(stored["rates"], tuple[float, ...]),
         )
+        if sum(0 < rate < 1 for rate in template.rates) != len(template.encoding.labels):
+            raise ValueError("each label needs a rate")
+        return template
 
 
 def fit_capacities(counts: Counts, settings: Settings, user_features: bool) -> Capacities:

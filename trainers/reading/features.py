@@ -61,8 +61,8 @@ def fit_whole_feature(
     if feature.kind == "category" and not declared:
         text = cells.as_feature_text(sample).drop_null().unique()
         if len(text) > BINS and cells.matches(text, _QUANTITY).all():
-            note = f"{place} is read as categories. If {text[0].as_py()!r} is a quantity, drop its unit."
-            return feature, [note]
+            advice = f"If {text[0].as_py()!r} is a quantity, drop its unit."
+            return feature, [f"{place} is read as categories. {advice}"]
     return feature, []
 
 

@@ -61,9 +61,8 @@ class Learner:
         capacities = _capacities(history, settings, training)
         rates = np.array(fit_rates(events.labels[: min(history.warm_up, self.batch_size)]))
         ranker = Ranker(self.encoding, capacities, settings, rates, variant=training.variant)
-        example = self.encoding.encode({self.encoding.user: [0], self.encoding.item: [0, 1]})
         self._publisher = serving.Publisher(
-            ranker, score, example, per_request=self.encoding.per_request
+            ranker, score, self.encoding.example(), per_request=self.encoding.per_request
         )
         self._publisher.write(artifact, self._publisher.freeze(ranker))
         self._capture = deltas.Capture(ranker, self._publisher.manifest.tables)

@@ -6,9 +6,10 @@ from typing import Any
 
 import jax
 
-from jmemlayer import storage
+from jmemlayer import processes, storage
+from jmemlayer.geometry import check_count
+from jmemlayer.processes import Arrays
 from jmemlayer.table_layer import table_layers
-from jmemlayer.trainers import cluster
 from jmemlayer.trainers.model.steps import Trainer
 from jmemlayer.trainers.model.template import Template
 from jmemlayer.trainers.running.run_folder import RunFolder
@@ -20,7 +21,7 @@ _PROGRESS = "progress.npz"
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     template: Template
-    progress: cluster.Arrays  # All that is not on a device.
+    progress: Arrays  # All that is not on a device.
     _folder: storage.Folder
 
     @classmethod
@@ -29,7 +30,9 @@ class Checkpoint:
             folder = storage.Folder(path, FORMAT, VERSION)
             with storage.blaming(path):
                 template = Template.from_json(folder.about)
-                return cls(template, cluster.unpack(folder.read_file(_PROGRESS)), folder)
+                for name, slots in vars(template.capacities).items():
+                    check_count(name, slots, folder.most_rows, least=name != "user_memory")
+                return cls(template, processes.unpack(folder.read_file(_PROGRESS)), folder)
         return None
 
     def restore(self, trainer: Trainer) -> None:
@@ -42,7 +45,7 @@ class Checkpoint:
         trainer.state = jax.tree.unflatten(structure, [arrays[name] for name in wanted])
 
 
-def save(run: RunFolder, trainer: Trainer, template: Template, progress: cluster.Arrays) -> None:
+def save(run: RunFolder, trainer: Trainer, template: Template, progress: Arrays) -> None:
     """Every process calls it. The last checkpoint is kept until this one is whole."""
     earlier = _saved(run)
     arrays = _named(trainer)
@@ -53,9 +56,9 @@ def save(run: RunFolder, trainer: Trainer, template: Template, progress: cluster
         for column, rows in layer.spec.block_rows.items()
     }
     target = run.checkpoints / f"{int(earlier[-1].name) + 1 if earlier else 0:08d}"
-    files = {_PROGRESS: cluster.pack(progress)}
+    files = {_PROGRESS: processes.pack(progress)}
     storage.write(target, FORMAT, VERSION, template.to_json(), arrays, blocks, files)
-    cluster.from_first(lambda: _discard(run, earlier))
+    processes.from_first(lambda: _discard(run, earlier))
 
 
 def _discard(run: RunFolder, checkpoints: list[Path]) -> None:

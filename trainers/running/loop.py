@@ -10,14 +10,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmemlayer import serving
-from jmemlayer.trainers import cluster
+from jmemlayer import processes, serving
+from jmemlayer.processes import Arrays
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.metrics import Scorecard
 from jmemlayer.trainers.model.batches import Steps, sweep
 from jmemlayer.trainers.model.steps import StepOutput, Trainer
 from jmemlayer.trainers.running import checkpoints
 from jmemlayer.trainers.running.run_folder import RunFolder
+from jmemlayer.trainers.running.state import prefixed
 from jmemlayer.trainers.running.supply import Supply
 
 _SWEEP_ROWS = 4096
@@ -45,12 +46,12 @@ class Tally:
     def add_lost(self, lost: Mapping[str, Any]) -> None:
         self.lost.update({table: int(np.asarray(count).sum()) for table, count in lost.items()})
 
-    def get_state(self) -> cluster.Arrays:
+    def get_state(self) -> Arrays:
         return self.scorecard.get_state() | {
             "counts": np.array(json.dumps([self.steps, self.lost]))
         }
 
-    def set_state(self, state: cluster.Arrays) -> None:
+    def set_state(self, state: Arrays) -> None:
         self.scorecard.set_state(state)
         self.steps, self.lost = map(collections.Counter, json.loads(str(state["counts"])))
 
@@ -81,10 +82,10 @@ class Loop:
             self.tally.add_steps(steps)
             if self.supply.total is None:
                 self._settle()  # The next take may wait, and predictors must not.
-                if cluster.is_first() and time.monotonic() >= report_at:
+                if processes.is_first() and time.monotonic() >= report_at:
                     self.folder.write_metrics(self.metrics(finished=False))
                     report_at = time.monotonic() + _METRICS_SECONDS
-            stop, due = cluster.anywhere(stopping(), unsaved and time.monotonic() >= save_at)
+            stop, due = processes.anywhere(stopping(), unsaved and time.monotonic() >= save_at)
             if stop or due:
                 self._settle()
                 started = time.monotonic()
@@ -150,9 +151,9 @@ class Loop:
 
     def _save(self) -> None:
         progress = (
-            cluster.prefixed("supply", self.supply.get_state())
-            | cluster.prefixed("batcher", self.supply.batcher.get_state())
-            | cluster.prefixed("tally", self.tally.get_state())
+            prefixed("supply", self.supply.get_state())
+            | prefixed("batcher", self.supply.batcher.get_state())
+            | prefixed("tally", self.tally.get_state())
         )
         checkpoints.save(self.folder, self.trainer, self.supply.template, progress)
 

@@ -10,9 +10,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jmemlayer import storage
+from jmemlayer import processes, storage
 from jmemlayer.serving import artifact, streamer
-from jmemlayer.trainers import cluster
 from jmemlayer.trainers.errors import InputError
 
 FORMAT_VERSION = 1
@@ -101,7 +100,7 @@ def open_run(out: Path) -> Iterator[RunFolder]:
     """Holds a new or unfinished run. One that ends before its first checkpoint leaves nothing."""
     run = RunFolder(out)
     with contextlib.ExitStack() as stack:
-        cluster.from_first(lambda: stack.enter_context(_held(run)))
+        processes.from_first(lambda: stack.enter_context(_held(run)))
         yield run
 
 

@@ -8,6 +8,7 @@ import grain
 import numpy as np
 import xxhash
 
+from jmemlayer.processes import Arrays
 from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.model.batches import Batcher, StepBatch, Steps, steps_per_dispatch
@@ -40,7 +41,7 @@ class Supply(Protocol):
     def notes(self) -> list[str]:
         """What the user should know about their data."""
 
-    def get_state(self) -> cluster.Arrays:
+    def get_state(self) -> Arrays:
         """The position after all that was taken. It is whole in the first process."""
 
 
@@ -55,7 +56,7 @@ class LogSupply:
         template: Template,
         batch_size: int,
         share: cluster.Share,
-        state: cluster.Arrays,
+        state: Arrays,
     ) -> None:
         self._log, self._notes, self.template = corpus.log, corpus.notes, template
         self.items, self.users, self._counts = corpus.items, corpus.users, corpus.counts
@@ -91,7 +92,7 @@ class LogSupply:
     def notes(self) -> list[str]:
         return list(self._notes)
 
-    def get_state(self) -> cluster.Arrays:
+    def get_state(self) -> Arrays:
         return {"position": np.array(self._position)}
 
     def close(self) -> None:
