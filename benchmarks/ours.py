@@ -12,6 +12,8 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import allocation
+from jmemlayer.programs import finite_rows
+from jmemlayer.shard import Shard
 
 _FILL_BATCH = 2**16
 
@@ -72,16 +74,31 @@ class Read(Side):
     def __init__(self, case):
         super().__init__(case)
         self.table = self.table.quantize()
+        allocation.on_huge_pages(self.table.arrays)  # As a predictor's, or a restored one.
 
     def __call__(self, ids):
         return self._read(self.table, ids).rows.block_until_ready()
 
 
-class Write(Side):
-    _write = staticmethod(jax.jit(jml.Table.write, donate_argnums=0))
+def least_write(table, ids, rows):
+    """A floor for `write` under JAX: no deduplication, insertion or eviction, and a sham report.
 
-    def __init__(self, case):
+    It finds the slots, checks that the rows are finite, and stores rows and stamps.
+    """
+    shard = Shard(table.spec, table.arrays)
+    slots, found, _, tags = shard.locate(ids.words)
+    slots = jnp.where(finite_rows(rows), slots, -1)
+    shard.scatter("rows", slots, rows)
+    shard.scatter("stamps", slots, tags)
+    scalars = jml.Metrics(*slots[: len(jml.Metrics._fields)])
+    report = jml.WriteReport(found, slots, ~found, jml.Int64(~ids.words), ~slots, scalars)
+    return jml.Table(shard.columns, table.spec), report
+
+
+class Write(Side):
+    def __init__(self, case, floor=False):
         super().__init__(case)
+        self._write = jax.jit(least_write if floor else jml.Table.write, donate_argnums=0)
         self.own()
 
     def __call__(self, batch):

@@ -4,7 +4,11 @@ import functools
 
 import torch
 import workloads
-from fbgemm_gpu.split_embedding_configs import EmbOptimType
+from fbgemm_gpu.split_embedding_configs import EmbOptimType, SparseType
+from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
+from fbgemm_gpu.split_table_batched_embeddings_ops_inference import (
+    IntNBitTableBatchedEmbeddingBagsCodegen,
+)
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     ComputeDevice,
     EmbeddingLocation,
@@ -108,6 +112,30 @@ class Read(Side):
         return torch.ops.quantized.embedding_bag_byte_rowwise_offsets(
             self.packed, self.locate(ids), self.offsets, include_last_offset=True
         )
+
+
+class InferenceRead(Side):
+    """FBGEMM's own table for serving, whose scales and offsets are float16."""
+
+    def __init__(self, case):
+        super().__init__(case)
+        self.table = IntNBitTableBatchedEmbeddingBagsCodegen(
+            [("rows", case.capacity, case.dim, SparseType.INT8, EmbeddingLocation.HOST)],
+            device="cpu",
+            output_dtype=SparseType.FP32,
+            bounds_check_mode=BoundsCheckMode.NONE,
+        )
+        self.table.initialize_weights()
+        codes, scales = self.table.split_embedding_weights()[0]
+        for part, rows in self.row_chunks():
+            packed = torch.ops.fbgemm.FloatToFused8BitRowwiseQuantized(rows)
+            codes[part] = packed[:, : case.dim]
+            scales[part] = (
+                packed[:, case.dim :].clone().view(torch.float32).half().view(torch.uint8)
+            )
+
+    def __call__(self, ids):
+        return self.table(self.locate(ids), self.offsets)
 
 
 class Trained(Side):

@@ -64,10 +64,13 @@ def test_locate(benchmark, case, side, hits):
     assert (locate.ids_at(slots) == batches[last]).all() if hits else (slots == -1).all()
 
 
-@sides("FBGEMM")
+@sides("PyTorch", "FBGEMM")
 def test_int8_read(benchmark, case, side):
     label(benchmark, "int8 read", case, side)
-    read = (ours if side == "jmemlayer" else peers).Read(case)
+    if side == "FBGEMM":
+        read = peers.InferenceRead(case)
+    else:
+        read = (ours if side == "jmemlayer" else peers).Read(case)
     batches = workloads.batches(case, resident(case))
     last, rows = measure(benchmark, read, [read.ids(ids) for ids in batches])
     np.testing.assert_allclose(np.asarray(rows), rows_for(batches[last], case.dim), atol=0.005)
@@ -83,10 +86,10 @@ def time_writes(benchmark, write, batches, rounds=None, least_stored=1.0):
     assert stored.mean() >= least_stored
 
 
-@sides("FBGEMM")
+@pytest.mark.parametrize("side", ["jmemlayer", pytest.param("FBGEMM", marks=needs_peers), "floor"])
 def test_write(benchmark, case, side):
     label(benchmark, "write", case, side)
-    write = (ours if side == "jmemlayer" else peers).Write(case)
+    write = peers.Write(case) if side == "FBGEMM" else ours.Write(case, side == "floor")
     time_writes(benchmark, write, workloads.batches(case, resident(case)))
 
 
