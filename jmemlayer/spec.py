@@ -182,8 +182,12 @@ class TableSpec:
             Column(str(name), tuple(map(operator.index, shape)), jnp.dtype(dtype).name)
             for name, shape, dtype in stored["state"]
         )
-        geometry, policy = Geometry(**stored["geometry"]), eviction.from_json(stored["eviction"])
-        return cls(**(stored | {"geometry": geometry, "eviction": policy, "state": state}))
+        parsed: dict[str, Any] = {
+            "geometry": Geometry(**stored["geometry"]),
+            "eviction": eviction.from_json(stored["eviction"]),
+            "state": state,
+        }
+        return cls(**(stored | parsed))
 
 
 def first_device(placement: Placement | None) -> jax.Device:

@@ -105,10 +105,10 @@ def as_text(values: Values) -> pa.Array:
 
 
 def as_feature_text(values: Values) -> pa.Array:
-    """NFC text in which the usual spellings of "no value" are null, and true is 1 and false 0."""
+    """NFKC text in which the usual spellings of "no value" are null, and true is 1 and false 0."""
     text = as_text(values)
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        text = pc.utf8_normalize(text, "NFC")
+        text = pc.utf8_normalize(text, "NFKC")
     lower = pc.ascii_lower(text)
     text = pc.coalesce(_DIGITS.take(pc.index_in(lower, _TRUTHS)), text)
     return pc.if_else(pc.is_in(lower, _NO_VALUE), _NULL, text)

@@ -1,5 +1,6 @@
 """The cost of a step follows the batch: no program copies a table, or holds one as a temporary."""
 
+import re
 import warnings
 
 import jax
@@ -129,6 +130,17 @@ def test_the_pallas_step_compiles_for_an_h100():
     report = h100.compile_for_h100(step, state, IDS, ROWS)
     assert report.launches
     assert_in_place(report, table_bytes, CAPACITY)
+
+
+@pytest.mark.h100_compile
+def test_a_write_on_an_h100_sorts_nothing_and_holds_no_rows():
+    h100.require_compiler()
+    table = jax.eval_shape(lambda: jml.Table.create(2**25, 128, implementation="pallas"))
+    ids = jml.Int64(jax.ShapeDtypeStruct((2**20, 2), np.uint32))
+    rows = jax.ShapeDtypeStruct((2**20, 128), np.float32)
+    report = h100.compile_for_h100(jax.jit(jml.Table.write, donate_argnums=0), table, ids, rows)
+    assert report.launches == 9 and not re.search(r" sort\(|RadixSort", report.hlo)
+    assert report.memory.temp_size_in_bytes < 100 * 2**20
 
 
 def test_a_copy_for_want_of_donation_is_reported():

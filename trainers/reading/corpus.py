@@ -16,6 +16,9 @@ from jmemlayer.trainers.reading.features import count_tokens, fit_whole_feature,
 from jmemlayer.trainers.reading.files import Source
 from jmemlayer.trainers.reading.id_spaces import IdSpace
 from jmemlayer.trainers.reading.python_sources import open_source
+from jmemlayer.trainers.reading.times import refuse_day_numbers
+
+_FIRST_DATE = 10**14  # In 1973.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,7 @@ def open_corpus(
     items = read(item_file, parser.items, lifetimes)
     users = read(user_file, parser.users, Lifetimes())
     with contextlib.closing(EventLog(events, parser, scratch, on_rows)) as log:
+        _check_times(data, log, items)
         features: dict[str, Feature] = {}
         feature_tokens = 0
         notes: list[str] = []
@@ -107,6 +111,14 @@ def make_encoding(data: Data, features: Mapping[str, Feature], of_items: Sequenc
         always_on=tuple(features[name] for name in always_on),
         labels=tuple(label.name for label in data.labels),
     )
+
+
+def _check_times(data: Data, log: EventLog, items: Catalogue) -> None:
+    span = np.concatenate([log.read(at, at + 1).time for at in (0, len(log) - 1)])
+    refuse_day_numbers(f"{data.events}: column {data.time!r}", span)
+    if span[0] > _FIRST_DATE:  # Or the times count steps, and may be any number.
+        refuse_day_numbers(f"{data.items}: column {data.item_time!r}", items.arrival)
+        refuse_day_numbers(f"{data.items}: column {data.retire_time!r}", items.retirement)
 
 
 def _home_of(name: str, sources: list[Source]) -> Source:

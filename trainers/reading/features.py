@@ -38,6 +38,8 @@ def fit_feature(name: str, sample: cells.Values, source: Source, declared: str |
     """The feature for a column of `source`, of the `declared` kind if there is one."""
     text = cells.as_feature_text(sample).drop_null()
     numbers = cells.as_numbers(text)
+    if declared in ("number", "integer") or not (declared or _NAMES_CODES.search(name.strip())):
+        _refuse_thousands(name, text, source, declared)
     kind = cast(Kind, declared) if declared else _infer_kind(name, text, numbers, source)
     if kind == "list":
         return Feature(name, kind, length=min(_longest_list(text), _list_limit(declared)))
@@ -114,6 +116,23 @@ def _infer_kind(name: str, text: pa.Array, numbers: np.ndarray, source: Source) 
         return "category"
     # An integer that never repeats has nothing to teach as a code.
     return "integer" if len(values) < 0.9 * numeric.sum() else "number"
+
+
+def _refuse_thousands(name: str, text: pa.Array, source: Source, declared: str | None) -> None:
+    """Cells such as `999` and `12,345` would pass for decimals, lists or categories."""
+    for mark in ",.":
+        if (
+            len(text)
+            and cells.matches(text, rf"^-?(0|[1-9][0-9]{{0,2}}([{mark}][0-9]{{3}})*)$").all()
+        ):
+            marks = pc.count_substring(text, mark).to_numpy()
+            is_decimal = declared or (mark == "." and not source.may_have_decimal_commas)
+            if marks.max() > (1 if is_decimal else marks.min().clip(max=1)):
+                cell = text[int(marks.argmax())].as_py()
+                raise InputError(
+                    f"{source.path}: column {name!r}: {cell!r} may have thousands separators: save"
+                    f" it without them, or set its kind {_WHERE}"
+                )
 
 
 def _decimal_commas(name: str, text: pa.Array, source: Source) -> bool:

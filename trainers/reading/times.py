@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from jmemlayer.serving import cells
+from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.reading.files import connect
 
 ALWAYS, NEVER = -(2**63), 2**63 - 1  # Before and after every time.
@@ -13,6 +14,7 @@ _UNIT_NAMES = ("seconds", "milliseconds", "microseconds", "nanoseconds")
 _UNIT_LIMITS = np.array([1e11, 1e14, 1e17])
 _MICROSECONDS = np.array([1e6, 1e3, 1, 1e-3])
 _LARGEST = 2.0**63
+_SPREADSHEET_DAYS = (36_526, 51_136)  # From 2000 to 2040.
 _DAY_AND_MONTH = r"^[0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{2,4}"
 _YEAR_FIRST = r"^[0-9]{4}[/-]"
 
@@ -62,6 +64,16 @@ class TimeReader:
         mixed = f"is not a Unix time in {_UNIT_NAMES[unit]}, as the times before it are"
         cells.refuse(telling & (units != unit), column, mixed)
         return np.rint(numbers * _MICROSECONDS[unit]).astype(np.int64)
+
+
+def refuse_day_numbers(place: str, times: np.ndarray) -> None:
+    """A spreadsheet may save dates as days since 1900, which would pass for seconds."""
+    known = times[(times != ALWAYS) & (times != NEVER)] / 1e6
+    if len(known) and _SPREADSHEET_DAYS[0] <= known.min() <= known.max() < _SPREADSHEET_DAYS[1]:
+        raise InputError(
+            f"{place}: times such as {known[0]:g} may be a spreadsheet's days since 1900: use Unix"
+            " time, or ISO 8601 as in 2024-12-31T23:59:00"
+        )
 
 
 def _from_iso(text: pa.Array) -> pa.Array:

@@ -92,6 +92,7 @@ TEXT_VARIANTS = {
     "title.csv": "Clicks,,,,,\n\n" + as_csv(),
     "endings.csv": as_csv().replace("\n#u3", "\r\n#u3").replace("\n#u1", "\r#u1"),
     "title ending.csv": 'On 5" screens\r\n' + as_csv().replace("\n#u3", "\r\n#u3"),
+    "wide digits.csv": as_csv(price=lambda x: str(x).replace("5", "\uff15")),
     "blank.csv": as_csv().replace("\n#u3", "\n\n,,,,,\n  \n#u3") + ",,\n",
     "names.csv": as_csv().replace(HEADER, " User ID ,ITEM,Time,Click,price ,tags\n"),
     "columns.csv": as_csv([{"": 1} | dict(reversed(row.items())) for row in ROWS]),
@@ -154,6 +155,10 @@ GOOD = "u,1,1700000000,1,2.5,a\n"
         (HEADER + GOOD + "u,1,soon,1,,\n", "column 'time', data row 2: 'soon' is not a time"),
         (HEADER + "u,1,01/02/2024,1,,\n", "column 'time', .*day or the month first"),
         (HEADER + GOOD + "u,1,1700000000000,1,,\n", "not a Unix time in seconds"),
+        (HEADER + "u,1,45365.37,1,,\nu,1,45366,1,,\n", "column 'time': .*days since 1900"),
+        (HEADER + 'u,1,1,1,999,\nu,1,1,1,"12,045",\n', "'price': '12,045' may have thousands"),
+        (HEADER + "u,1,1,1,1.234.567,\n", "'price': '1.234.567' may have thousands"),
+        ((HEADER + "u,1,1,1,999,\nu,1,1,1,1.234,\n").replace(",", ";"), "'1.234' may have thou"),
         (HEADER + "u,1.2E+18,1,1,,\n", "column 'item', .*rounded"),
         (HEADER + "u,1,1,1,,1.2E+18\n", "column 'tags'.*rounded"),
         (HEADER + f"u,-1,1,1,,\nu,{2**63},1,1,,\n", "column 'item': negative IDs and IDs of 2"),
@@ -258,6 +263,27 @@ def test_kinds_are_inferred_and_can_be_overridden(tmp_path):
             "views": "number",
             "zip": "category",
         }
+
+
+def test_day_numbers_are_refused_beside_dates_but_not_beside_steps(tmp_path):
+    flags = {
+        "items": write(tmp_path / "items.csv", "item,from\n720,45365\n0,\n"),
+        "item_time": "from",
+    }
+    with pytest.raises(InputError, match=r"items\.csv: column 'from': .*45365 .*days since 1900"):
+        seen_by_training(write(tmp_path / "log.csv", as_csv()), **flags)
+    steps = as_csv(time=lambda t: t % 100 * 5000)
+    with opened(write(tmp_path / "steps.csv", steps), **flags) as corpus:
+        assert corpus.items.arrival[1] == 45365 * 10**6
+
+
+@pytest.mark.parametrize(
+    ("cells", "edges"), [("2 1.125", (1.125, 2)), ("1,125 2,500", (1.125, 2.5))]
+)
+def test_three_decimals_are_not_thousands(tmp_path, cells, edges):
+    rows = [row | {"price": cell} for row, cell in zip(ROWS, cells.split(), strict=False)]
+    with opened(write(tmp_path / "log.csv", as_csv(rows))) as corpus:
+        assert corpus.encoding.context[0].edges == edges
 
 
 def test_a_row_of_totals_is_not_an_item(tmp_path):

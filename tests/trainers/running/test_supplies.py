@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jmemlayer as jml
-from jmemlayer.trainers import cluster
+from jmemlayer import processes
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
@@ -45,7 +45,7 @@ def live(data, out, saved=(None, {})):
 
 
 def save(supply):
-    return supply.template, cluster.unpack(cluster.pack(supply.get_state()))
+    return supply.template, processes.unpack(processes.pack(supply.get_state()))
 
 
 def users_of(steps):
