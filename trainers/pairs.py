@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from jmemlayer import serving
 from jmemlayer.serving import cells
 from jmemlayer.trainers.errors import InputError, located
+from jmemlayer.trainers.reading.features import check_numbers
 from jmemlayer.trainers.reading.files import Source
 
 # A spreadsheet runs a cell that starts like a formula. A negative integer is harmless.
@@ -33,6 +34,9 @@ def _rows(predictor: serving.Predictor, run: Path, pairs: Path) -> Iterator[tupl
     header = [tuple(_as_inert_text([*ids, "found", *encoding.labels]))]
     for batch in source.batches([name for name in encoding.columns if source.has(name)]):
         columns = dict(zip(batch.columns.column_names, batch.columns.columns, strict=True))
+        for feature in encoding.features:
+            if feature.kind in ("number", "integer") and feature.name in columns:
+                check_numbers(feature.name, columns[feature.name], source)
         with located(batch.file, first_row=batch.first_row):
             outputs = predictor.predict(encoding.encode(columns))
         yield from header

@@ -39,7 +39,7 @@ def fit_feature(name: str, sample: cells.Values, source: Source, declared: str |
     text = cells.as_feature_text(sample).drop_null()
     numbers = cells.as_numbers(text)
     if declared in ("number", "integer") or not (declared or _NAMES_CODES.search(name.strip())):
-        _refuse_thousands(name, text, source, declared)
+        _refuse_thousands(name, text, source, f", or set its kind {_WHERE}", bool(declared))
     kind = cast(Kind, declared) if declared else _infer_kind(name, text, numbers, source)
     if kind == "list":
         return Feature(name, kind, length=min(_longest_list(text), _list_limit(declared)))
@@ -118,20 +118,29 @@ def _infer_kind(name: str, text: pa.Array, numbers: np.ndarray, source: Source) 
     return "integer" if len(values) < 0.9 * numeric.sum() else "number"
 
 
-def _refuse_thousands(name: str, text: pa.Array, source: Source, declared: str | None) -> None:
+def check_numbers(name: str, column: cells.Values, source: Source) -> None:
+    """Refuses a column that a model takes as numbers, if its spelling would be misread."""
+    text = cells.as_feature_text(column).drop_null().unique()
+    _refuse_thousands(name, text, source, advice="")
+    if len(text) and cells.matches(text, _QUANTITY).all():
+        raise InputError(
+            f"{source.path}: column {name!r}: {text[0].as_py()!r} is not a number: drop its unit"
+        )
+
+
+def _refuse_thousands(
+    name: str, text: pa.Array, source: Source, advice: str, declared: bool = False
+) -> None:
     """Cells such as `999` and `12,345` would pass for decimals, lists or categories."""
     for mark in ",.":
-        if (
-            len(text)
-            and cells.matches(text, rf"^-?(0|[1-9][0-9]{{0,2}}([{mark}][0-9]{{3}})*)$").all()
-        ):
+        whole = rf"^-?(0|[1-9][0-9]{{0,2}}([{mark}][0-9]{{3}})*)$"
+        if len(text) and cells.matches(text, whole).all():
             marks = pc.count_substring(text, mark).to_numpy()
             is_decimal = declared or (mark == "." and not source.may_have_decimal_commas)
-            if marks.max() > (1 if is_decimal else marks.min().clip(max=1)):
-                cell = text[int(marks.argmax())].as_py()
+            if marks.max() > (1 if is_decimal else min(marks.min(), 1)):
                 raise InputError(
-                    f"{source.path}: column {name!r}: {cell!r} may have thousands separators: save"
-                    f" it without them, or set its kind {_WHERE}"
+                    f"{source.path}: column {name!r}: {text[int(marks.argmax())].as_py()!r} may"
+                    f" have thousands separators: save it without them{advice}"
                 )
 
 
