@@ -15,6 +15,7 @@ from jmemlayer.kernels.numba_intrinsics import (
     TAG_LANES,
     address_of,
     copy_bytes,
+    fence,
     inlined,
     load,
     lowest_bit,
@@ -22,6 +23,7 @@ from jmemlayer.kernels.numba_intrinsics import (
     prefetch_bytes,
     remainder,
     store,
+    stream_line,
     tags_equal,
     zero_bytes,
 )
@@ -29,6 +31,7 @@ from jmemlayer.kernels.xla import EMPTY_TAG, NO_STAMP
 
 _AHEAD = 32  # Entries between a prefetch and its use.
 _AHEAD_BYTES = 8192  # The same for wide rows, which would otherwise flush the first-level cache.
+_UNCACHED_BYTES = 2**25  # A larger column gains nothing from having its new rows in the cache.
 _STAMP_LANES = 32
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 _PROBES_PER_BLOCK = (
@@ -225,7 +228,18 @@ def gather(frame: int, start: int, stop: int) -> None:
 
 
 def scatter(frame: int, start: int, stop: int) -> None:
-    _move(frame, start, stop, data(frame, RESULT, 0), data(frame, ARGUMENT, 3), True)
+    stored, values = data(frame, RESULT, 0), data(frame, ARGUMENT, 3)
+    size, width = dimension(frame, ARGUMENT, 1, 0), setting(frame, 0)
+    if size * width < _UNCACHED_BYTES or (stored | width) % CACHE_LINE:
+        _move(frame, start, stop, stored, values, True)
+        return
+    slots = data(frame, ARGUMENT, 2)
+    for entry in range(start, stop):
+        slot = _entry(slots, entry)
+        if 0 <= slot < size:
+            for offset in range(0, width, CACHE_LINE):
+                stream_line(stored + slot * width + offset, values + entry * width + offset)
+    fence()
 
 
 @inlined

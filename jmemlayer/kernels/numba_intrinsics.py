@@ -88,6 +88,27 @@ def copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
 
 
 @intrinsic
+def stream_line(_typing: Any, target: Any, source: Any) -> Any:
+    """Copies to an aligned cache line without first fetching it. `fence` must follow."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        line = ir.VectorType(_I64, CACHE_LINE // 8).as_pointer()
+        value = builder.load(builder.inttoptr(args[1], line), align=1)
+        stored = builder.store(value, builder.inttoptr(args[0], line), align=CACHE_LINE)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def fence(_typing: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
 def zero_bytes(_typing: Any, target: Any, count: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)

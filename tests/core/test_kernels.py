@@ -70,6 +70,16 @@ def test_rows(implementation, dtype, shape):
     np.testing.assert_array_equal(jax.jit(run.scatter)(column, slots, values), scattered)
 
 
+@pytest.mark.parametrize("dim", [48, 50])
+def test_rows_of_a_column_beyond_the_cpus_cache(dim):
+    rng, size = np.random.default_rng(0), 200_000
+    slots = np.int32([*rng.permutation(size - 2)[:5000] + 1, 0, size - 1, size, *OUTSIDE])
+    values, expected = rng.random((len(slots), dim), np.float32), np.ones((size, dim), np.float32)
+    scattered = jax.jit(kernels.load("numba").scatter)(expected.copy(), slots, values)
+    expected[slots[:5002]] = values[:5002]
+    np.testing.assert_array_equal(scattered, expected)
+
+
 @every_implementation
 @pytest.mark.parametrize("dim", [1, 67])
 def test_dequantized_rows(implementation, dim):

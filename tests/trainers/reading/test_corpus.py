@@ -19,6 +19,8 @@ from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.reading.corpus import open_corpus
+from jmemlayer.trainers.reading.features import check_numbers
+from jmemlayer.trainers.reading.files import Source
 from jmemlayer.trainers.running.supply import dispatches
 
 ITEMS = [2**53 + 1, 2**64 - 1, 720, 0]
@@ -284,6 +286,16 @@ def test_three_decimals_are_not_thousands(tmp_path, cells, edges):
     rows = [row | {"price": cell} for row, cell in zip(ROWS, cells.split(), strict=False)]
     with opened(write(tmp_path / "log.csv", as_csv(rows))) as corpus:
         assert corpus.encoding.context[0].edges == edges
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"), [(["$5.25", None], "drop its unit"), (["999", "1,250"], "thousands")]
+)
+def test_numbers_to_score_are_refused_if_they_would_be_misread(cells, cause):
+    source = Source(Path("pairs.csv"), ())
+    check_numbers("price", ["5.25", "1.250", "free", None], source)
+    with pytest.raises(InputError, match=rf"pairs\.csv: column 'price': .*{cause}"):
+        check_numbers("price", cells, source)
 
 
 def test_a_row_of_totals_is_not_an_item(tmp_path):
