@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jmemlayer.trainers.errors import InputError
+
 FORMAT_VERSION = 1
 
 
@@ -15,6 +17,16 @@ class Predictions(NamedTuple):
     train_logits: Any  # [n, labels], with the towers' fresh output
     served_logits: Any  # [n, labels], with the int8 caches and their misses
     found: Any  # bool[n]
+
+
+def log_losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
+
+
+def refuse_divergence(train_logits: np.ndarray) -> None:
+    if not np.isfinite(train_logits).all():
+        raise InputError("training diverged: lower the learning rates in --config")
 
 
 class Scorecard:
@@ -32,9 +44,7 @@ class Scorecard:
         counted = self.events + np.arange(len(labels)) >= self._start
         self.events += len(labels)
         self._covered += int(np.isfinite(predictions.served_logits[counted]).all(axis=1).sum())
-        logits = np.stack([predictions.train_logits, predictions.served_logits]).astype(np.float64)
-        with np.errstate(invalid="ignore"):
-            losses = np.logaddexp(0, np.where(labels, -logits, logits))
+        losses = log_losses(labels, np.stack([predictions.train_logits, predictions.served_logits]))
         for entropies, rows in ((self._all, counted), (self._hits, counted & predictions.found)):
             entropies.add(labels[rows], losses[:, rows])
 

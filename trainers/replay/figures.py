@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.trainers.metrics import Predictions, Scorecard
+from jmemlayer.trainers.metrics import Predictions, Scorecard, log_losses
 from jmemlayer.trainers.replay import statistics
 from jmemlayer.trainers.replay.delays import SECOND, Delays
 from jmemlayer.trainers.replay.systems import MEMORY_LAYER, UPPER_BOUND, System
@@ -67,7 +67,7 @@ class _Figures:
                 for other in (MEMORY_LAYER, UPPER_BOUND)
                 if other != system.name and other in self._outcomes
             }
-        losses = statistics.log_losses(events.labels, outcome.predictions.served_logits)
+        losses = log_losses(events.labels, outcome.predictions.served_logits)
         columns = zip(events.label_names, events.labels.T, losses.T, strict=True)
         entropies = {name: statistics.normalized_entropy(*column) for name, *column in columns}
 
@@ -98,8 +98,8 @@ class _Figures:
         labels, predictions = self._events.labels[:, index], outcome.predictions
         logits = predictions.served_logits[:, index]
         gap = statistics.excess_percent(
-            statistics.log_losses(labels, logits),
-            statistics.log_losses(labels, predictions.train_logits[:, index]),
+            log_losses(labels, logits),
+            log_losses(labels, predictions.train_logits[:, index]),
         )
         auc = statistics.auc(labels, logits)
         scores = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))
@@ -112,7 +112,7 @@ class _Figures:
     def _versus(self, ours: Outcome, theirs: Outcome, index: int) -> Record:
         labels = self._events.labels[:, index]
         logits = [outcome.predictions.served_logits[:, index] for outcome in (ours, theirs)]
-        excess = statistics.excess_percent(*(statistics.log_losses(labels, z) for z in logits))
+        excess = statistics.excess_percent(*(log_losses(labels, z) for z in logits))
         auc = statistics.difference(*(statistics.auc(labels, z) for z in logits))
         has_ne = labels.any() and not labels.all()
 

@@ -14,7 +14,7 @@ from flax import nnx
 
 from jmemlayer import deltas, serving
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.metrics import refuse_divergence
 from jmemlayer.trainers.model.batches import Batcher, Steps
 from jmemlayer.trainers.model.ranker import Capacities, Ranker, score
 from jmemlayer.trainers.model.steps import Trainer
@@ -87,8 +87,7 @@ class Learner:
             step = self._batcher.stack(events, 1)
             logits = np.asarray(self._trainer.train(step.batches).predictions.train_logits)
         self.train_logits[rows] = logits[0, : len(events)]
-        if not np.isfinite(self.train_logits[rows]).all():
-            raise InputError("training diverged: lower the learning rates in --config")
+        refuse_divergence(self.train_logits[rows])
         self._finish(step, now)
         self._capture.coalesce(wait=False)  # Or the warm-up's changes would pile up.
         self.steps += 1

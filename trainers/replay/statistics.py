@@ -13,10 +13,6 @@ _T_QUANTILE = 2.093  # Student's t at 97.5%, with BLOCKS - 1 degrees of freedom.
 Statistic: TypeAlias = Callable[[np.ndarray], float | None]
 
 
-def log_losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
-    return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
-
-
 def normalized_entropy(labels: np.ndarray, losses: np.ndarray) -> Statistic:
     """The loss over that of predicting the rate of all `labels`. A constant label has none.
 

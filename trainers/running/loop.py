@@ -12,8 +12,7 @@ import numpy as np
 
 from jmemlayer import processes, serving
 from jmemlayer.processes import Arrays
-from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.metrics import Scorecard
+from jmemlayer.trainers.metrics import Scorecard, refuse_divergence
 from jmemlayer.trainers.model.batches import Steps, sweep
 from jmemlayer.trainers.model.steps import StepOutput, Trainer
 from jmemlayer.trainers.running import checkpoints
@@ -134,8 +133,7 @@ class Loop:
         """For the steps under way. Predictors get nothing from one that diverged."""
         outputs, self._running = jax.device_get(self._running), []
         for output in outputs:
-            if not np.isfinite(output.predictions.train_logits).all(where=output.mask[..., None]):
-                raise InputError("training diverged: lower the learning rates in --config")
+            refuse_divergence(output.predictions.train_logits[output.mask])
         self._publish()
         return outputs
 

@@ -3,6 +3,7 @@ import pytest
 from scipy import signal, stats
 from sklearn import metrics
 
+from jmemlayer.trainers.metrics import log_losses
 from jmemlayer.trainers.replay import statistics
 
 
@@ -12,7 +13,7 @@ def test_ne_and_auc_agree_with_scikit_learn():
     labels, kept = rng.logistic(size=5000) < logits, rng.random(5000) < 0.5
     loss = metrics.log_loss(labels, stats.logistic.cdf(logits))
     baseline = metrics.log_loss(labels, np.full(5000, labels.mean()))
-    ne = statistics.normalized_entropy(labels, statistics.log_losses(labels, logits))
+    ne = statistics.normalized_entropy(labels, log_losses(labels, logits))
     assert ne(np.ones(5000, bool)) == pytest.approx(loss / baseline)
     expected = metrics.roc_auc_score(labels[kept], logits[kept])
     assert statistics.auc(labels, logits)(kept) == pytest.approx(expected)
