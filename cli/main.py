@@ -1,5 +1,7 @@
 """The `jmemlayer` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
 import io
 import signal
 import sys
@@ -24,4 +26,5 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # As the files that are read, in any locale.
+    atexit.register(gc.freeze)  # The last collection would spend most of a second on JAX.
     app()

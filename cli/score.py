@@ -1,5 +1,6 @@
 """The `score` command."""
 
+import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -18,6 +19,7 @@ def score(
     pairs: Annotated[Path, typer.Argument(metavar="PAIRS", help="A file with the log's columns.")],
 ) -> None:
     """Score user-item pairs, as CSV on standard output, in input order."""
+    gc.set_threshold(100_000)  # Imports make many objects, and no garbage.
     from jmemlayer.trainers.pairs import score_pairs
 
     with one_line_errors():
