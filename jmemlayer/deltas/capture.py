@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
+from jmemlayer import processes
 from jmemlayer.deltas.coalescing import History, PendingRows
 from jmemlayer.deltas.message import Channel, Delta, Rows
 from jmemlayer.deltas.taps import Record, Tap
@@ -59,7 +60,7 @@ class Capture:
             if layer.on_change is not None:
                 raise RuntimeError(f"{path!r} is already streamed: close that Streamer first")
         self._taps = {p: Tap(p, layer.spec, self._enqueue) for p, layer in self._layers.items()}
-        self._clock, self._keeps = clock, jax.process_index() == 0
+        self._clock, self._keeps = clock, processes.is_first()
         self._lock = threading.RLock()  # Never taken by a callback: its holder may await a step.
         self._queue: collections.deque[tuple[float, int, Any]] = collections.deque()
         self._drained = self._queued_bytes = self._drained_bytes = 0

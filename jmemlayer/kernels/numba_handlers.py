@@ -34,9 +34,8 @@ _AHEAD_BYTES = 8192  # The same for wide rows, which would otherwise flush the f
 _UNCACHED_BYTES = 2**25  # A larger column gains nothing from having its new rows in the cache.
 _STAMP_LANES = 32
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
-_PROBES_PER_BLOCK = (
-    256  # Their tags are scanned, and then their keys, which have arrived, confirmed.
-)
+# Their tags are scanned, and then their keys, which have arrived, confirmed.
+_PROBES_PER_BLOCK = 256
 
 
 @inlined

@@ -137,10 +137,8 @@ class Catalogue:
         """Each key's row, or -1, which is the row of unknowns."""
         if not len(self):
             return np.full(keys.shape, -1)
-        order, rows = (
-            np.argsort(keys),
-            np.empty(len(keys), np.int64),
-        )  # In order, searches hit the cache.
+        order = np.argsort(keys)  # In order, searches hit the cache.
+        rows = np.empty(len(keys), np.int64)
         rows[order] = np.minimum(np.searchsorted(self.keys, keys[order]), len(self) - 1)
         return np.where(self.keys[rows] == keys, rows, -1)
 
