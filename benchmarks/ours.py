@@ -11,9 +11,9 @@ import workloads
 from flax import nnx
 
 import jmemlayer as jml
-from jmemlayer import allocation
-from jmemlayer.programs import finite_rows
-from jmemlayer.shard import Shard
+from jmemlayer.table import allocation
+from jmemlayer.table.programs import finite_rows
+from jmemlayer.table.shard import Shard
 
 _FILL_BATCH = 2**16
 

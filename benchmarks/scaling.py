@@ -13,7 +13,7 @@ from flax import nnx
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jmemlayer as jml
-from jmemlayer.spec import Placement
+from jmemlayer.table.spec import Placement
 from support import h100
 
 ITEMS, DIM, BATCH = 500_000_000, 512, 16_384  # The batch is a device's.

@@ -27,7 +27,7 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import serving
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.model.ranker import Head, Side
 from support.servers import Server, infer
 

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from jmemlayer import serving
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.reading.corpus import open_corpus
 from jmemlayer.trainers.running.supply import dispatches

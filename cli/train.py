@@ -74,7 +74,7 @@ def train(
     The same command resumes a run that was stopped or killed.
     """
     flags = dict(locals())
-    from jmemlayer import processes
+    from jmemlayer.storage import processes
     from jmemlayer.trainers import cluster
 
     with one_line_errors(), display.progress_bar() as progress:

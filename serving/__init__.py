@@ -5,25 +5,25 @@ from typing import TYPE_CHECKING
 from jmemlayer import lazy
 
 if TYPE_CHECKING:
-    from jmemlayer.serving.encoding import Encoding as Encoding
-    from jmemlayer.serving.follower import Follower as Follower
-    from jmemlayer.serving.follower import FollowerStats as FollowerStats
-    from jmemlayer.serving.follower import Replica as Replica
-    from jmemlayer.serving.live import LivePredictor as LivePredictor
-    from jmemlayer.serving.predictor import Predictor as Predictor
-    from jmemlayer.serving.publishing import Publisher as Publisher
-    from jmemlayer.serving.publishing import publish as publish
-    from jmemlayer.serving.snapshots import RunInUseError as RunInUseError
-    from jmemlayer.serving.streamer import Streamer as Streamer
-    from jmemlayer.serving.streamer import StreamerStats as StreamerStats
+    from jmemlayer.serving.artifacts.predictor import Predictor as Predictor
+    from jmemlayer.serving.artifacts.publishing import Publisher as Publisher
+    from jmemlayer.serving.artifacts.publishing import publish as publish
+    from jmemlayer.serving.encoding.features import Encoding as Encoding
+    from jmemlayer.serving.streaming.follower import Follower as Follower
+    from jmemlayer.serving.streaming.follower import FollowerStats as FollowerStats
+    from jmemlayer.serving.streaming.follower import Replica as Replica
+    from jmemlayer.serving.streaming.live import LivePredictor as LivePredictor
+    from jmemlayer.serving.streaming.snapshots import RunInUseError as RunInUseError
+    from jmemlayer.serving.streaming.streamer import Streamer as Streamer
+    from jmemlayer.serving.streaming.streamer import StreamerStats as StreamerStats
 
 _EXPORTS = {
-    "encoding": ("Encoding",),
-    "follower": ("Follower", "FollowerStats", "Replica"),
-    "live": ("LivePredictor",),
-    "predictor": ("Predictor",),
-    "publishing": ("Publisher", "publish"),
-    "snapshots": ("RunInUseError",),
-    "streamer": ("Streamer", "StreamerStats"),
+    "artifacts.predictor": ("Predictor",),
+    "artifacts.publishing": ("Publisher", "publish"),
+    "encoding.features": ("Encoding",),
+    "streaming.follower": ("Follower", "FollowerStats", "Replica"),
+    "streaming.live": ("LivePredictor",),
+    "streaming.snapshots": ("RunInUseError",),
+    "streaming.streamer": ("Streamer", "StreamerStats"),
 }
 __all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)

@@ -15,7 +15,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from jmemlayer.serving.cells import Values, as_arrow, as_text, filled, flags, matches, refuse
+from jmemlayer.serving.encoding.cells import (
+    Values,
+    as_arrow,
+    as_text,
+    filled,
+    flags,
+    matches,
+    refuse,
+)
 
 _ZERO_FRACTION = r"(\.0*|,00?)"
 _INTEGER = rf"^-?(0|[1-9][0-9]{{0,19}}){_ZERO_FRACTION}?$"

@@ -11,17 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmemlayer import storage
 from jmemlayer.deltas import logs, message
-from jmemlayer.geometry import FIRST_TAG
-from jmemlayer.ids import Int64, int64
-from jmemlayer.quantization import dequantize
-from jmemlayer.serving import artifact
-from jmemlayer.serving.cells import CellError
-from jmemlayer.serving.follower import Follower
+from jmemlayer.kernels.quantization import dequantize
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.encoding.cells import CellError
 from jmemlayer.serving.id_rules import required_ids
 from jmemlayer.serving.server.buckets import Buckets, patch, shard_slots
-from jmemlayer.spec import SIZE
+from jmemlayer.serving.streaming.follower import Follower
+from jmemlayer.storage import folders
+from jmemlayer.table.geometry import FIRST_TAG
+from jmemlayer.table.ids import Int64, int64
+from jmemlayer.table.spec import SIZE
 
 
 def inspect(
@@ -39,10 +39,10 @@ def inspect(
         try:
             opened.append(artifact.Artifact(path))
             snapshots.append(_snapshot(opened[-1]))
-        except (storage.FormatError, FileNotFoundError) as error:
+        except (folders.FormatError, FileNotFoundError) as error:
             snapshots.append({"path": str(path), "error": str(error)})
     if not opened:
-        raise storage.FormatError(snapshots[-1]["error"])
+        raise folders.FormatError(snapshots[-1]["error"])
     source = opened[-1]
     report: dict[str, Any] = {
         "versions": {
@@ -63,7 +63,7 @@ def inspect(
 
 def _snapshot(source: artifact.Artifact) -> dict[str, Any]:
     stream = source.stream
-    taken_at = stream.created_at if stream else (source.path / storage.MANIFEST).stat().st_mtime
+    taken_at = stream.created_at if stream else (source.path / folders.MANIFEST).stat().st_mtime
     return {
         "path": str(source.path),
         "bytes": sum(file.stat().st_size for file in source.path.rglob("*") if file.is_file()),
@@ -133,7 +133,7 @@ def _stored(run: str | Path, id: int | str, stream: str | Path | None, head: int
             pass
         stats = follower.stats()
     if stats.snapshot is None:
-        raise storage.FormatError(stats.last_error)
+        raise folders.FormatError(stats.last_error)
     return {
         "key": int(key[0]),
         "snapshot": str(stats.snapshot),

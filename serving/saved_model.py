@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 
 _CANDIDATES = "candidates"
 

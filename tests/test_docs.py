@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from support.source import module_name, source_files
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -29,9 +31,7 @@ def test_links(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "name", [file.stem for file in sorted(ROOT.glob("jmemlayer/*.py")) if ">>>" in file.read_text()]
-)
+@pytest.mark.parametrize("name", [module_name(f) for f in source_files() if ">>>" in f.read_text()])
 def test_docstrings(name):
-    results = doctest.testmod(importlib.import_module(f"jmemlayer.{name}"))
+    results = doctest.testmod(importlib.import_module(name))
     assert results.attempted and not results.failed

@@ -3,11 +3,11 @@
 import ast
 import graphlib
 import importlib.util
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from support.source import ROOT, module_name
+
 MAY_IMPORT = {
     "pallas_kernels": set(),
     "jmemlayer": {"pallas_kernels"},
@@ -16,11 +16,6 @@ MAY_IMPORT = {
     "cli": {"jmemlayer", "serving", "trainers"},
 }
 TRAINERS = ("reading", "model", "running", "live", "replay", "demo")
-
-
-def module_name(file):
-    parts = file.relative_to(ROOT).with_suffix("").parts
-    return ".".join(parts if parts[0] == "jmemlayer" else ("jmemlayer", *parts))
 
 
 def imports(file):

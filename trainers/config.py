@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self, get_args
 
-from jmemlayer.serving.encoding import Kind, canonical_name
+from jmemlayer.serving.encoding.features import Kind, canonical_name
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import Label
 

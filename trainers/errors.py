@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from jmemlayer.serving.cells import CellError
+from jmemlayer.serving.encoding.cells import CellError
 
 
 class InputError(ValueError):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.errors import InputError
 
 _COMPARISONS = {

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jmemlayer import serving
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.reading.features import check_numbers
 from jmemlayer.trainers.reading.files import Source

@@ -12,8 +12,9 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jmemlayer import processes, serving
+from jmemlayer import serving
 from jmemlayer.deltas import logs
+from jmemlayer.storage import processes
 from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError

@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jmemlayer import processes
 from jmemlayer.deltas.coalescing import History, PendingRows
 from jmemlayer.deltas.message import Channel, Delta, Rows
 from jmemlayer.deltas.taps import Record, Tap
-from jmemlayer.spec import WRITES
-from jmemlayer.table_layer import table_layers
+from jmemlayer.layers.table_layer import table_layers
+from jmemlayer.storage import processes
+from jmemlayer.table.spec import WRITES
 
 ROW_BYTES_PER_DELTA = 2**25  # A longer backlog is divided, so that no request waits long for it.
 _MAX_QUEUED_BYTES = 2**27

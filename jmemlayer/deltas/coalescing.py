@@ -8,9 +8,9 @@ import numpy as np
 from jmemlayer.deltas import taps
 from jmemlayer.deltas.message import Rows
 from jmemlayer.deltas.patching import batch_sizes, in_batches
-from jmemlayer.geometry import DELETED_TAG, FIRST_TAG
-from jmemlayer.quantization import quantize_rows
-from jmemlayer.spec import TableSpec, first_device
+from jmemlayer.kernels.quantization import quantize_rows
+from jmemlayer.table.geometry import DELETED_TAG, FIRST_TAG
+from jmemlayer.table.spec import TableSpec, first_device
 
 _REORDERING = 2**16  # A write that arrives later than this many others belongs to another history.
 _quantize = jax.jit(quantize_rows)

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jmemlayer.spec import TableSpec
-from jmemlayer.storage import FormatError, blaming
+from jmemlayer.storage.folders import FormatError, blaming
+from jmemlayer.table.spec import TableSpec
 
 MAGIC, VERSION = b"JMLD", 1
 MAX_MESSAGE_BYTES = 2**28

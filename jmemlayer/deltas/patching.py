@@ -7,8 +7,8 @@ import jax
 import numpy as np
 
 from jmemlayer.deltas.message import Rows
-from jmemlayer.spec import TableSpec
-from jmemlayer.table import Table
+from jmemlayer.table.spec import TableSpec
+from jmemlayer.table.table import Table
 
 _BATCH_SIZES = (256, 2048, 8192)
 _MAX_BATCH_ELEMENTS = 2**23

@@ -15,10 +15,10 @@ from jax import Array, lax
 from jax.extend.core import find_top_trace
 from jax.sharding import PartitionSpec
 
-from jmemlayer import routing
-from jmemlayer.deltas.callback import hand_over
-from jmemlayer.spec import WRITES, Placement, TableSpec
-from jmemlayer.table import Table
+from jmemlayer.jax_internals.callback import hand_over
+from jmemlayer.table import routing
+from jmemlayer.table.spec import WRITES, Placement, TableSpec
+from jmemlayer.table.table import Table
 
 SLOT, WRITE, TAG, KEY, FEATURES = 0, 1, 2, slice(3, 5), slice(5, None)  # In `Record.words`.
 

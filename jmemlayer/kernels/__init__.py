@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 import jax
 
-from jmemlayer.ids import is_tracing
+from jmemlayer.jax_internals.tracing import is_tracing
 
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 

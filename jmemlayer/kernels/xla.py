@@ -8,8 +8,8 @@ A home or slot outside the table marks padding: nothing is read or written for i
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jmemlayer import hashing
-from jmemlayer.quantization import dequantize
+from jmemlayer.kernels import hashing
+from jmemlayer.kernels.quantization import dequantize
 
 EMPTY_TAG = 0
 NO_STAMP = 0xFFFFFFFF

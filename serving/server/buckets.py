@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from jmemlayer.deltas.message import Delta, Rows
-from jmemlayer.geometry import Geometry
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.table.geometry import Geometry
 
 
 def shard_slots(geometry: Geometry, index: int, count: int) -> range:

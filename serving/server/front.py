@@ -13,17 +13,17 @@ from jax import Array, export
 from jax.sharding import Mesh
 
 from jmemlayer.deltas.message import Delta, Rows
-from jmemlayer.ids import Int64
-from jmemlayer.lookups import miss
-from jmemlayer.quantization import dequantize
-from jmemlayer.results import Lookup
-from jmemlayer.serving import artifact
-from jmemlayer.serving.predictor import Predictor, Programs
-from jmemlayer.serving.scoring import run_stages
+from jmemlayer.kernels.quantization import dequantize
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts.predictor import Predictor, Programs
+from jmemlayer.serving.artifacts.scoring import run_stages
 from jmemlayer.serving.server.rows import REMOTE_COLUMNS, remote_tables
 from jmemlayer.serving.server.shards import Fetched, Shards, Wanted
-from jmemlayer.spec import Column, TableSpec
-from jmemlayer.table import Table
+from jmemlayer.table.ids import Int64
+from jmemlayer.table.lookups import miss
+from jmemlayer.table.results import Lookup
+from jmemlayer.table.spec import Column, TableSpec
+from jmemlayer.table.table import Table
 
 
 @dataclasses.dataclass(frozen=True)

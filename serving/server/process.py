@@ -16,8 +16,7 @@ from pathlib import Path
 import jax
 import uvicorn
 
-from jmemlayer.serving.follower import Follower
-from jmemlayer.serving.predictor import Predictor
+from jmemlayer.serving.artifacts.predictor import Predictor
 from jmemlayer.serving.server.admission import Admission
 from jmemlayer.serving.server.app import Endpoints
 from jmemlayer.serving.server.front import Front
@@ -27,6 +26,7 @@ from jmemlayer.serving.server.ranker import RankerService
 from jmemlayer.serving.server.rows import RowService
 from jmemlayer.serving.server.service import Service
 from jmemlayer.serving.server.shards import Shards
+from jmemlayer.serving.streaming.follower import Follower
 
 _LOGGER = logging.getLogger("jmemlayer")
 _SHARD_WAIT_SECONDS = 30  # After which a front that has just started serves without a shard.

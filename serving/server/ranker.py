@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.serving import artifact
-from jmemlayer.serving.cells import CellError
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts.predictor import Predictor
+from jmemlayer.serving.encoding.cells import CellError
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.serving.id_rules import required_ids
-from jmemlayer.serving.live import PredictorReplica
-from jmemlayer.serving.predictor import Predictor
 from jmemlayer.serving.server.metrics import Metrics
 from jmemlayer.serving.server.protocol import (
     BYTES,
@@ -22,6 +21,7 @@ from jmemlayer.serving.server.protocol import (
     datatype_of,
 )
 from jmemlayer.serving.server.service import Answer, Model
+from jmemlayer.serving.streaming.live import PredictorReplica
 
 # A narrower integer or a float may have lost some of an ID's bits.
 _ID_DATATYPES = ("UINT64", BYTES)

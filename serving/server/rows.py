@@ -5,11 +5,11 @@ import threading
 from collections.abc import Mapping, Sequence
 
 from jmemlayer.deltas.message import Delta
-from jmemlayer.geometry import FIRST_TAG
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.server.buckets import Buckets, patch, shard_slots
 from jmemlayer.serving.server.protocol import Port, ProtocolError, Request
 from jmemlayer.serving.server.service import Answer, Model
+from jmemlayer.table.geometry import FIRST_TAG
 
 NAME = "rows"
 REMOTE_COLUMNS = ("rows", "scales")  # The front has the others.

@@ -5,8 +5,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from jmemlayer.serving.follower import Replica
 from jmemlayer.serving.server.protocol import Port, Request
+from jmemlayer.serving.streaming.follower import Replica
 
 Answer = tuple[Mapping[str, np.ndarray], Mapping[str, str]]  # Outputs, and parameters.
 

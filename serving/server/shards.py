@@ -16,7 +16,7 @@ from jmemlayer.serving.server import protocol, rows
 from jmemlayer.serving.server.buckets import shard_slots
 from jmemlayer.serving.server.metrics import Metrics
 from jmemlayer.serving.server.options import Options
-from jmemlayer.spec import TableSpec
+from jmemlayer.table.spec import TableSpec
 
 _FAILURES_UNTIL_DOWN = 3
 _PROBE_SECONDS = 0.25

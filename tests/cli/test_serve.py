@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from jmemlayer import serving
 from jmemlayer.cli.main import app
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 from support import servers
 
 OLD, NEW = servers.item_ids(range(8)), servers.item_ids(range(8, 16))

@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import jmemlayer as jml
-from jmemlayer import storage
+from jmemlayer.storage import folders
 from support.tables import assert_same_arrays
 
 IDS = np.arange(600) * (2**40 + 1) - 1
@@ -74,7 +74,7 @@ def test_overwriting_is_asked_for_and_atomic(layer, saved, tmp_path, monkeypatch
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("jmemlayer.storage.os.fsync", disk_full)
+        patch.setattr("jmemlayer.storage.folders.os.fsync", disk_full)
         jml.save(path, other, overwrite=True)
     assert_same_arrays(jml.restore(path), layer.table)
     jml.save(path, other, overwrite=True)
@@ -122,8 +122,8 @@ def test_another_geometry_version_or_kind_is_refused(saved, tmp_path, edit, mess
 
 def test_training_goes_on_during_a_background_save(tmp_path, monkeypatch):
     table, _ = jml.Table.create(1024, 1).write(IDS, np.ones((600, 1)))
-    trained, write = threading.Event(), storage.write
-    monkeypatch.setattr(storage, "write", lambda *args: trained.wait(60) and write(*args))
+    trained, write = threading.Event(), folders.write
+    monkeypatch.setattr(folders, "write", lambda *args: trained.wait(60) and write(*args))
     saving = jml.save_in_background(tmp_path, table)
     table, _ = table.write(IDS, np.full((600, 1), 2), donate=True)
     assert (table.read(IDS).rows == 2).all() and not saving.done()

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import jmemlayer as jml
-from jmemlayer import grouping, hashing, kernels
+from jmemlayer import kernels
+from jmemlayer.kernels import hashing
+from jmemlayer.table import grouping
 from support.tables import IMPLEMENTATIONS
 
 every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

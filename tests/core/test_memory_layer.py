@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jmemlayer as jml
-from jmemlayer.writeback import writeback_loss
+from jmemlayer.layers.writeback import writeback_loss
 from support.tables import EDGE_IDS, IMPLEMENTATIONS, assert_same_arrays
 
 IDS, POOL = jml.int64(EDGE_IDS), jml.int64(np.arange(100, 108))

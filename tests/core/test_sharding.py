@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jmemlayer as jml
 from jmemlayer import serving
-from jmemlayer.spec import Placement
+from jmemlayer.table.spec import Placement
 from support import h100
 from support.tables import POLICIES, Harness, assert_in_place, assert_same_arrays, window
 

@@ -10,8 +10,8 @@ from jax.sharding import AxisType
 import jmemlayer as jml
 from jmemlayer import deltas
 from jmemlayer.deltas import capture as capture_module
-from jmemlayer.spec import WRITES
-from jmemlayer.table_layer import table_layers
+from jmemlayer.layers.table_layer import table_layers
+from jmemlayer.table.spec import WRITES
 from support.streaming import Model, digest, make_batch, step, train
 
 

@@ -9,8 +9,8 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jmemlayer.serving.cells import CellError, as_numbers
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding.cells import CellError, as_numbers
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.serving.id_rules import parse_ids
 
 ENCODING = Encoding(

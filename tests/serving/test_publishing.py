@@ -11,7 +11,7 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import serving
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 
 ITEMS = np.arange(40, dtype=np.int64) * 2**40 - 1
 AUTHORS = np.arange(40, dtype=np.int64) % 7 + 2**53

@@ -14,7 +14,8 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import deltas, serving
-from jmemlayer.serving import artifact, streamer
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.streaming import streamer
 from support.brokers import Broker, broker_for, eventually
 from support.streaming import EXAMPLE, Model, open_streamer, score, served, train, trained
 

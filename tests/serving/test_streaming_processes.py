@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jmemlayer import serving
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 from support.brokers import PROGRAM, Broker, eventually, free_port
 from support.streaming import served
 from support.streaming_processes import Process

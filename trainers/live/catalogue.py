@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jmemlayer.processes import Arrays
-from jmemlayer.serving.encoding import Feature
+from jmemlayer.serving.encoding.features import Feature
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.errors import located
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes
 from jmemlayer.trainers.reading.files import Batch

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from jmemlayer.serving import cells
-from jmemlayer.serving.encoding import Feature
+from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding.features import Feature
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.model.template import Template, fit_capacities

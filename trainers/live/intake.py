@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.processes import Arrays
-from jmemlayer.serving.encoding import Feature
+from jmemlayer.serving.encoding.features import Feature
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.live.catalogue import parse_items

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.reading.python_sources import as_batches, elements_of, is_record
 

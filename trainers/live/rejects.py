@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.live.loaders import Reject
 from jmemlayer.trainers.reading.files import Batch

@@ -8,8 +8,8 @@ import time
 
 import numpy as np
 
-from jmemlayer import processes
-from jmemlayer.processes import Arrays
+from jmemlayer.storage import processes
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.live import fit

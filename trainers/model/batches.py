@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding import Encoding, Tokens
+from jmemlayer.serving.encoding.features import Encoding, Tokens
 from jmemlayer.trainers.cluster import Share
 from jmemlayer.trainers.model.pool import Pool
 from jmemlayer.trainers.reading.catalogue import Catalogue

@@ -13,8 +13,8 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 import jmemlayer as jml
-from jmemlayer import hashing
-from jmemlayer.serving.encoding import Encoding, Feature, Tokens
+from jmemlayer.kernels import hashing
+from jmemlayer.serving.encoding.features import Encoding, Feature, Tokens
 from jmemlayer.serving.id_rules import hash_text
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.model.batches import TowerBatch

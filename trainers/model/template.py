@@ -6,7 +6,7 @@ from typing import Any, Self
 import msgspec
 import numpy as np
 
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.model.ranker import Capacities
 from jmemlayer.trainers.reading.corpus import Corpus, Counts

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 
 import jmemlayer as jml
-from jmemlayer.serving import cells
-from jmemlayer.serving.encoding import Feature, Tokens, canonical_name
+from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding.features import Feature, Tokens, canonical_name
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.reading.features import count_tokens, fit_whole_feature, sample_stride

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from jmemlayer.serving.encoding import canonical_name
+from jmemlayer.serving.encoding.features import canonical_name
 from jmemlayer.trainers.errors import InputError
 
 MAX_TITLE_LINES = 100

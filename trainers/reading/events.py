@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.errors import InputError, located
 from jmemlayer.trainers.reading.files import BATCH_ROWS, Batch, Source, connect, literal_path

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jmemlayer.serving import cells
-from jmemlayer.serving.encoding import MAX_LIST_LENGTH, Feature, Kind
+from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding.features import MAX_LIST_LENGTH, Feature, Kind
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.reading.files import Source
 

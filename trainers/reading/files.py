@@ -12,7 +12,7 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from jmemlayer.serving.encoding import canonical_name
+from jmemlayer.serving.encoding.features import canonical_name
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.reading import csv_text
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.reading.files import BATCH_ROWS, Batch, Part, Source
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from jmemlayer.serving import cells
+from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.reading.files import connect
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array
 
 import jmemlayer as jml
-from jmemlayer.quantization import round_trip
-from jmemlayer.serving.encoding import Tokens
+from jmemlayer.kernels.quantization import round_trip
+from jmemlayer.serving.encoding.features import Tokens
 from jmemlayer.trainers.model.ranker import Ranker
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner

@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from jmemlayer.serving import cells
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import located
 from jmemlayer.trainers.reading.catalogue import Catalogue, Lifetimes, feature_names

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmemlayer.serving.encoding import Encoding, Tokens
+from jmemlayer.serving.encoding.features import Encoding, Tokens
 from jmemlayer.trainers.model.batches import Batcher
 from jmemlayer.trainers.replay.history import History
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jmemlayer import deltas, serving
-from jmemlayer.serving.encoding import Tokens
+from jmemlayer.serving.encoding.features import Tokens
 from jmemlayer.trainers.model.ranker import Ranker
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner, Stopwatch

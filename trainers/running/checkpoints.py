@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jmemlayer import processes, storage
-from jmemlayer.geometry import check_count
-from jmemlayer.processes import Arrays
-from jmemlayer.table_layer import table_layers
+from jmemlayer.layers.table_layer import table_layers
+from jmemlayer.storage import folders, processes
+from jmemlayer.storage.processes import Arrays
+from jmemlayer.table.geometry import check_count
 from jmemlayer.trainers.model.steps import Trainer
 from jmemlayer.trainers.model.template import Template
 from jmemlayer.trainers.running.run_folder import RunFolder
@@ -22,13 +22,13 @@ _PROGRESS = "progress.npz"
 class Checkpoint:
     template: Template
     progress: Arrays  # All that is not on a device.
-    _folder: storage.Folder
+    _folder: folders.Folder
 
     @classmethod
     def newest(cls, run: RunFolder) -> "Checkpoint | None":
         for path in _saved(run)[-1:]:
-            folder = storage.Folder(path, FORMAT, VERSION)
-            with storage.blaming(path):
+            folder = folders.Folder(path, FORMAT, VERSION)
+            with folders.blaming(path):
                 template = Template.from_json(folder.about)
                 for name, slots in vars(template.capacities).items():
                     check_count(name, slots, folder.most_rows, least=name != "user_memory")
@@ -57,7 +57,7 @@ def save(run: RunFolder, trainer: Trainer, template: Template, progress: Arrays)
     }
     target = run.checkpoints / f"{int(earlier[-1].name) + 1 if earlier else 0:08d}"
     files = {_PROGRESS: processes.pack(progress)}
-    storage.write(target, FORMAT, VERSION, template.to_json(), arrays, blocks, files)
+    folders.write(target, FORMAT, VERSION, template.to_json(), arrays, blocks, files)
     processes.from_first(lambda: _discard(run, earlier))
 
 

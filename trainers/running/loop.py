@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jmemlayer import processes, serving
-from jmemlayer.processes import Arrays
+from jmemlayer import serving
+from jmemlayer.storage import processes
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.metrics import Scorecard, refuse_divergence
 from jmemlayer.trainers.model.batches import Steps, sweep
 from jmemlayer.trainers.model.steps import StepOutput, Trainer

@@ -10,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from jmemlayer import processes, storage
-from jmemlayer.serving import artifact, streamer
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.streaming import streamer
+from jmemlayer.storage import folders, processes
 from jmemlayer.trainers.errors import InputError
 
 FORMAT_VERSION = 1
@@ -51,10 +52,10 @@ class RunFolder:
         """Refuses flags or data other than those with which the run began."""
         if not self.identity.exists():
             return
-        with storage.blaming(self.identity):
+        with folders.blaming(self.identity):
             stored = json.loads(self.identity.read_text())
             if stored["format_version"] != FORMAT_VERSION:
-                raise storage.FormatError(f"{self.identity} is from another version of jmemlayer")
+                raise folders.FormatError(f"{self.identity} is from another version of jmemlayer")
             began = stored["identity"]
         differences = [
             f"{name} was {json.dumps(began.get(name))} and is {json.dumps(value)}"

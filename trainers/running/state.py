@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jmemlayer.processes import Arrays
+from jmemlayer.storage.processes import Arrays
 
 
 def prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:

@@ -8,7 +8,7 @@ import grain
 import numpy as np
 import xxhash
 
-from jmemlayer.processes import Arrays
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers import cluster
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.model.batches import Batcher, StepBatch, Steps, steps_per_dispatch

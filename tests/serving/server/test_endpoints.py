@@ -14,9 +14,10 @@ import pytest
 from tritonclient.utils import InferenceServerException
 from typer.testing import CliRunner
 
-from jmemlayer import serving, storage
+from jmemlayer import serving
 from jmemlayer.cli.main import app
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.storage import folders
 from support.servers import Server, infer, reserved_port, wait_until
 
 TOKEN = "s3cret-token"
@@ -240,7 +241,7 @@ def test_a_damaged_snapshot_is_rejected(cluster):
     source, damaged = artifact.Artifact(artifact.find(cluster.run)), cluster.run / "damaged"
     arrays = {artifact.parameter_key(i): x for i, x in enumerate(cluster.predictor.parameters)}
     files = {file.name: file.read_bytes() for file in source.path.glob("*.jaxexport")}
-    storage.write(
+    folders.write(
         damaged, artifact.FORMAT, artifact.VERSION, source.manifest.to_json(), arrays, {}, files
     )
     damaged.rename(artifact.snapshot_path(cluster.run, 99))

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 
 from jmemlayer import deltas, serving
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.server import Options
 from jmemlayer.serving.server.buckets import Buckets, shard_slots
 from jmemlayer.serving.server.front import Front
 from jmemlayer.serving.server.metrics import Metrics
 from jmemlayer.serving.server.shards import Shards
-from jmemlayer.storage import FormatError
+from jmemlayer.storage.folders import FormatError
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, wait_until
 

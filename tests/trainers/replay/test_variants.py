@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding import Encoding, Feature
+from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.model import loss
 from jmemlayer.trainers.model.batches import StepBatch, TowerBatch

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from jmemlayer import serving
-from jmemlayer.serving import artifact
+from jmemlayer.serving.artifacts import artifact
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.synthetic import Feed

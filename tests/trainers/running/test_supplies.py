@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jmemlayer as jml
-from jmemlayer import processes
+from jmemlayer.storage import processes
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels

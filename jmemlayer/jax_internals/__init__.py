@@ -1,0 +1,1 @@
+"""Every use of behaviour that JAX does not promise to keep."""

@@ -1,0 +1,192 @@
+"""What Numba lacks for the CPU kernels: raw addresses, atomics, prefetches and vectors."""
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from jmemlayer.kernels import hashing
+
+CACHE_LINE = 64
+TAG_LANES = 32
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
+
+# Numba's reference counting and division checks have no use on borrowed buffers.
+inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+
+
+@intrinsic
+def load(_typing: Any, kind: Any, address: Any, index: Any) -> Any:
+    """Element `index` of the array of `kind` at `address`."""
+    element = kind.instance_type
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        base = builder.inttoptr(args[1], context.get_data_type(element).as_pointer())
+        return builder.load(builder.gep(base, [args[2]]))
+
+    return element(kind, types.int64, types.int64), emit
+
+
+@intrinsic
+def store(_typing: Any, address: Any, index: Any, value: Any) -> Any:
+    """Sets element `index` of the array of `value`'s type at `address`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        base = builder.inttoptr(args[0], args[2].type.as_pointer())
+        builder.store(args[2], builder.gep(base, [args[1]]))
+
+    return types.void(types.int64, types.int64, value), emit
+
+
+@intrinsic
+def atomic_add(_typing: Any, address: Any, index: Any, amount: Any) -> Any:
+    """Adds to element `index` of the int64 array at `address`, and returns what it held."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        element = builder.gep(builder.inttoptr(args[0], _I64.as_pointer()), [args[1]])
+        return builder.atomic_rmw("add", element, args[2], "seq_cst")
+
+    return types.int64(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def call(_typing: Any, function: Any, arguments: Any) -> Any:
+    """Calls the C function at an address with a tuple of words. A void one returns garbage."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        kind = ir.FunctionType(_I64, [_I64] * len(arguments))
+        words = cgutils.unpack_tuple(builder, args[1])
+        return builder.call(builder.inttoptr(args[0], kind.as_pointer()), words)
+
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
+
+
+@intrinsic(prefer_literal=True)
+def symbol_address(_typing: Any, name: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        symbol = builder.module.globals.get(name.literal_value)
+        symbol = symbol or ir.GlobalVariable(builder.module, _I64, name.literal_value)
+        return builder.ptrtoint(symbol, _I64)
+
+    return types.int64(name), emit
+
+
+@intrinsic
+def copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        pointers = (builder.inttoptr(address, _BYTES) for address in args[:2])
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def stream_line(_typing: Any, target: Any, source: Any) -> Any:
+    """Copies to an aligned cache line without first fetching it. `fence` must follow."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        line = ir.VectorType(_I64, CACHE_LINE // 8).as_pointer()
+        value = builder.load(builder.inttoptr(args[1], line), align=1)
+        stored = builder.store(value, builder.inttoptr(args[0], line), align=CACHE_LINE)
+        stored.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def fence(_typing: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
+        builder.fence("seq_cst")
+
+    return types.void(), emit
+
+
+@intrinsic
+def zero_bytes(_typing: Any, target: Any, count: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        cgutils.memset(builder, builder.inttoptr(args[0], _BYTES), args[1], 0)
+
+    return types.void(types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_typing: Any, address: Any) -> Any:
+    """Starts to load a cache line. Any address is safe: a prefetch never faults."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+        call = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+        builder.call(call, [builder.inttoptr(args[0], _BYTES), _I32(0), _I32(3), _I32(1)])
+
+    return types.void(types.int64), emit
+
+
+@inlined
+def prefetch_bytes(address: int, count: int) -> None:
+    for line in range(address & -CACHE_LINE, address + count, CACHE_LINE):
+        prefetch(line)
+
+
+@intrinsic
+def tags_equal(_typing: Any, address: Any, tag: Any) -> Any:
+    """One bit for each of the `TAG_LANES` uint16 values at `address`, set where it is `tag`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(16), TAG_LANES)
+        seen = builder.load(builder.inttoptr(args[0], vector.as_pointer()), align=2)
+        first = builder.insert_element(vector(ir.Undefined), args[1], _I32(0))
+        wanted = builder.shuffle_vector(first, first, ir.VectorType(_I32, TAG_LANES)(None))
+        equal = builder.icmp_unsigned("==", seen, wanted)
+        return builder.zext(builder.bitcast(equal, ir.IntType(TAG_LANES)), _I64)
+
+    return types.int64(types.int64, types.uint16), emit
+
+
+@intrinsic
+def lowest_bit(_typing: Any, bits: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), emit
+
+
+class _Word:
+    """A uint32 whose operators emit the instructions that compute them."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    def _apply(self, instruction: str, other: Any) -> "_Word":
+        operand = other.value if isinstance(other, _Word) else _I32(int(other))
+        return _Word(self.builder, getattr(self.builder, instruction)(self.value, operand))
+
+    __add__ = functools.partialmethod(_apply, "add")
+    __mul__ = functools.partialmethod(_apply, "mul")
+    __and__ = functools.partialmethod(_apply, "and_")
+    __xor__ = functools.partialmethod(_apply, "xor")
+    __rshift__ = functools.partialmethod(_apply, "lshr")
+
+
+@intrinsic
+def address_of(_typing: Any, low: Any, high: Any, num_buckets: Any, bucket_size: Any) -> Any:
+    """`hashing.address`, compiled."""
+    pair = types.UniTuple(types.uint32, 2)
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        words = hashing.address(*(_Word(builder, arg) for arg in args))
+        return context.make_tuple(builder, pair, [word.value for word in words])
+
+    return pair(*[types.uint32] * 4), emit
+
+
+@inlined
+def remainder(value: int, divisor: int) -> Any:
+    """A 32-bit division, which is several times faster than Python's signed one."""
+    return np.int64(np.uint32(np.uint32(value) % np.uint32(divisor)))

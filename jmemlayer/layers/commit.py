@@ -1,0 +1,168 @@
+"""Runs a model's forward pass, then commits the writes that its layers recorded."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from jmemlayer.jax_internals import audit
+from jmemlayer.layers.table_layer import Scope, TableState, recording, table_layers
+from jmemlayer.table import batches
+from jmemlayer.table.batches import Batch
+from jmemlayer.table.geometry import check_count
+from jmemlayer.table.results import Metrics
+
+Records = Sequence[Sequence[Batch]]  # For each layer.
+
+
+class _Pass(NamedTuple):
+    loss: Array
+    aux: Any
+    grads: Any
+    records: Records  # Those of a `HashEmbedding` hold gradients in place of rows.
+
+
+def value_and_grad(
+    loss_fn: Callable[..., Any],
+    *,
+    has_aux: bool = False,
+    wrt: nnx.filterlib.Filter = nnx.Param,
+    loss_scale: Any = None,
+    microbatches: int = 1,
+    skip_if: Callable[[Array, Any], Array] | None = None,
+    now: Any = None,
+) -> Callable[..., Any]:
+    """`nnx.value_and_grad` over the first argument, which then commits that model's writes.
+
+    `MemoryLayer`s store their rows and `HashEmbedding`s take a step. The gradients returned are
+    those of the other parameters, for your own optimizer.
+
+    Args:
+        loss_fn: `loss_fn(model, *args, **kwargs)`.
+        has_aux: `loss_fn` returns `(loss, aux)`.
+        wrt: The variables to differentiate.
+        loss_scale: Multiplies the loss during differentiation. All that comes back is unscaled.
+        microbatches: Splits the leading axis of each array in `args`, averages the losses and
+            gradients of the parts, stacks their `aux`, and commits once.
+        skip_if: Given the loss and gradients, whether your optimizer skips this step; if so,
+            `HashEmbedding`s skip it too. They always do when a gradient is not finite.
+        now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
+    """
+    check_count("microbatches", microbatches, 2**31)
+
+    def differentiate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Pass:
+        def forward(model: Any, zeros: Any, args: Any, kwargs: Any) -> tuple[Array, Any]:
+            with recording(model, Scope("gradient"), zeros) as records:
+                result = loss_fn(model, *args, **kwargs)
+            loss, aux = result if has_aux else (result, None)
+            return loss if loss_scale is None else loss * loss_scale, (loss, aux, records)
+
+        trainable = [layer.rule.sums for layer in table_layers(model).values()]
+        zeros: list[Any] = [None] * len(trainable)
+        if any(trainable):
+            # A row's gradient is that of zeros added to it. A dry run finds their shapes.
+            def dry_run() -> Records:
+                return forward(*nnx.clone((model, None, args, kwargs)))[1][2]
+
+            zeros = [
+                tuple(jnp.zeros_like(r.values["rows"], jnp.float32) for r in made) if sums else None
+                for sums, made in zip(trainable, jax.eval_shape(dry_run), strict=True)
+            ]
+        both = nnx.value_and_grad(forward, argnums=(nnx.DiffState(0, wrt), 1), has_aux=True)
+        (_, (loss, aux, records)), (grads, row_grads) = both(model, zeros, args, kwargs)
+        grads, row_grads = _divide((grads, row_grads), loss_scale)
+        row_grads = _divide(row_grads, microbatches if microbatches > 1 else None)
+        for index, each in enumerate(row_grads):
+            if each is not None:
+                pairs = zip(records[index], each, strict=True)
+                records[index] = [record._replace(values={"rows": g}) for record, g in pairs]
+        return _Pass(loss, aux, grads, records)
+
+    @functools.wraps(loss_fn)
+    def step(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        if microbatches == 1:
+            done = differentiate(model, args, kwargs)
+        else:
+            done = _accumulate(lambda m, a: differentiate(m, a, kwargs), model, args, microbatches)
+        finite = jnp.array([True, *(jnp.isfinite(g).all() for g in jax.tree.leaves(done.grads))])
+        skip = None if skip_if is None else skip_if(done.loss, done.grads)
+        result = (done.loss, done.aux) if has_aux else done.loss, done.grads
+        return _commit(model, done.records, result, now, finite.all(), skip)
+
+    return step
+
+
+def committing(function: Callable[..., Any], *, now: Any = None) -> Callable[..., Any]:
+    """`function(model, ...)`, which then commits its `MemoryLayer` writes. Nothing is trained."""
+
+    @functools.wraps(function)
+    def run(model: Any, *args: Any, **kwargs: Any) -> Any:
+        with recording(model, Scope("write")) as records:
+            result = function(model, *args, **kwargs)
+        return _commit(model, records, result, now)
+
+    return run
+
+
+def metrics(model: Any) -> dict[str, Metrics]:
+    """The metrics of each layer's last commit, by the layer's path."""
+    return {path: layer.metrics for path, layer in table_layers(model).items()}
+
+
+def _commit(
+    model: Any, records: Records, result: Any, now: Any, finite: Any = True, skip: Any = None
+) -> Any:
+    written = []
+    for layer, made in zip(table_layers(model).values(), records, strict=True):
+        if not made:
+            continue
+        written.append(layer.table)
+        batch = batches.concatenate(made)
+        live = jnp.ones(len(batch.keys), bool) if batch.mask is None else batch.mask
+        if layer.rule.sums:
+            batch = batch._replace(mask=live & finite & (True if skip is None else ~skip))
+        # Whatever read the table fed one of these.
+        report = layer.commit(batch, now=now, after=(result, records))
+        if layer.rule.sums:
+            lost = jnp.where(finite, report.metrics.non_finite, live.sum(dtype=jnp.int32))
+            layer.set_metrics(report.metrics._replace(non_finite=lost))
+    specs, tags = tuple(t.spec for t in written), [t.arrays["tags"] for t in written]
+    return audit.expect_returned(result, specs, tags)
+
+
+def _accumulate(
+    differentiate: Callable[[Any, Any], _Pass], model: Any, args: tuple[Any, ...], count: int
+) -> _Pass:
+    def split(array: Any) -> Array:
+        if not jnp.ndim(array) or len(array) % count:
+            raise ValueError(
+                f"{count} microbatches do not divide an argument of shape {jnp.shape(array)}. Pass"
+                " what all of them share by keyword."
+            )
+        return array.reshape(count, len(array) // count, *array.shape[1:])
+
+    pieces: Any = nnx.split(model, TableState, ...)
+    graph, tables, others = pieces
+
+    def run(others: Any, part: Any) -> tuple[Any, _Pass]:
+        copy = nnx.merge(graph, tables, others, copy=True)
+        done = differentiate(copy, part)
+        return nnx.state(copy, nnx.Not(TableState)), done
+
+    def add(carry: tuple[Any, Any], part: Any) -> tuple[Any, _Pass]:
+        others, done = run(carry[0], part)
+        return (others, jax.tree.map(jnp.add, carry[1], done.grads)), done._replace(grads=None)
+
+    parts = jax.tree.map(split, args)
+    shapes = jax.eval_shape(run, others, jax.tree.map(lambda part: part[0], parts))[1].grads
+    (others, total), done = lax.scan(add, (others, jax.tree.map(jnp.zeros_like, shapes)), parts)
+    nnx.update(model, others)
+    return done._replace(loss=done.loss.mean(), grads=_divide(total, count))
+
+
+def _divide(tree: Any, divisor: Any) -> Any:
+    return tree if divisor is None else jax.tree.map(lambda x: (x / divisor).astype(x.dtype), tree)

@@ -1,0 +1,134 @@
+"""A trainable embedding over raw 64-bit IDs, with no vocabulary and no collisions."""
+
+import dataclasses
+import math
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.extend.core import find_top_trace
+
+from jmemlayer.jax_internals.audit import DroppedWriteError
+from jmemlayer.kernels import hashing
+from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
+from jmemlayer.layers.table_layer import TableLayer
+from jmemlayer.table import batches
+from jmemlayer.table.geometry import check_count
+from jmemlayer.table.ids import Int64
+from jmemlayer.table.shard import Columns
+from jmemlayer.table.table import make_spec
+from jmemlayer.table.updates import Partition
+
+_DEFAULT_OPTIMIZER = rowwise_adagrad(0.05)
+
+
+@dataclasses.dataclass(frozen=True)
+class Descent:
+    """Steps each touched row along the sum of its gradients."""
+
+    optimizer: RowOptimizer
+    init_scale: float
+    seed: int
+    sums = computes = True
+
+    def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
+        initial = self.initial_rows(partition.stored("keys"))
+        rows = jnp.where(partition.fresh[:, None], initial, partition.stored("rows"))
+        return self.optimizer.step(partition, rows.astype(jnp.float32), values["rows"])
+
+    def initial_rows(self, keys: Array) -> Array:
+        """They depend on the ID and the seed alone: not on the slot, the step or the mesh."""
+        elements = jnp.arange(self.optimizer.dim, dtype=jnp.uint32)
+        draws = hashing.uniform(keys[..., None, :], hashing.mix(jnp.uint32(self.seed)) + elements)
+        return ((draws - 0.5) * (math.sqrt(12) * self.init_scale)).astype(self.optimizer.dtype)
+
+
+class HashEmbedding(TableLayer):
+    """An embedding that `jml.value_and_grad` trains, touching only the batch's rows.
+
+    Args:
+        capacity, dim, **options: Those of `Table.create`.
+        optimizer: Any element-wise optax optimizer, or `rowwise_adagrad`. It is applied to each
+            row by itself. The default is `rowwise_adagrad(0.05)`.
+        init_scale: The standard deviation of a new row, which is uniform.
+        seed: With the ID, it decides the new row.
+        fallback: With "home", an ID that has no slot shares the row in its home slot, as in the
+            hashing trick. By default it is a miss.
+    """
+
+    def __init__(
+        self,
+        capacity: int,
+        dim: int,
+        *,
+        optimizer: optax.GradientTransformation = _DEFAULT_OPTIMIZER,
+        init_scale: float = 0.01,
+        seed: int = 0,
+        fallback: Literal["home"] | None = None,
+        **options: Any,
+    ) -> None:
+        if fallback not in ("home", None):
+            raise ValueError(f"fallback must be 'home' or None, not {fallback!r}")
+        if not 0 <= init_scale < math.inf:
+            raise ValueError(f"init_scale must be finite and not negative, not {init_scale!r}")
+        spec = make_spec(capacity, dim, **options)
+        by_row = RowOptimizer(optimizer, spec.dim, spec.dtype)
+        spec = dataclasses.replace(spec, state=by_row.columns, shares_home=fallback == "home")
+        super().__init__(spec, Descent(by_row, init_scale, check_count("seed", seed, 2**32 - 1, 0)))
+
+    def __call__(
+        self,
+        ids: Int64,
+        mask: Array | None = None,
+        *,
+        pooling: Literal["sum", "mean"] | None = None,
+        feature: str | None = None,
+    ) -> Array:
+        """Each ID's row. In a training step a new ID gets its initial row; elsewhere, zeros.
+
+        Args:
+            ids: Of any shape.
+            mask: False for padding, which gives zeros and is not trained.
+            pooling: Combines the rows along the last axis of `ids`. An empty list gives zeros.
+            feature: Whose lifetime applies, if the `TTL` has several.
+        """
+        if pooling not in ("sum", "mean", None):
+            raise ValueError(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
+        ids = Int64(batches.make_keys(ids))
+        if pooling and not ids.ndim:
+            raise ValueError("pooling needs a list of IDs, not a scalar")
+        mask = batches.make_mask(mask, ids.shape)
+        if self.purpose == "gradient":
+            rows = self._trainable_rows(ids, mask, feature)
+        elif self.purpose is None and not self.deterministic and _under_autodiff():
+            raise DroppedWriteError(
+                "this HashEmbedding would never be trained. Use jml.value_and_grad, with the model"
+                " as the first argument; or, to keep it frozen, .read(ids) or .eval()."
+            )
+        else:
+            rows = self.read(ids).rows
+        mask = jnp.ones(ids.shape, bool) if mask is None else mask
+        rows = jnp.where(mask[..., None], rows, 0)
+        if pooling is None:
+            return rows
+        if pooling == "sum":
+            return rows.sum(axis=-2)
+        return rows.sum(axis=-2) / jnp.maximum(mask.sum(-1, keepdims=True), 1).astype(rows.dtype)
+
+    def _trainable_rows(self, ids: Int64, mask: Array | None, feature: str | None) -> Array:
+        assert isinstance(self.rule, Descent)
+        rows, keep, _ = self.table.read(ids)
+        if self.spec.shares_home:
+            keep |= ~self.table.has_room(ids)
+        rows = jnp.where(keep[..., None], rows, self.rule.initial_rows(ids.words))
+        # The gradient of the zeros that are supplied is the gradient of these rows.
+        zeros = self._record(batches.make_batch(self.spec, ids, rows, mask=mask, feature=feature))
+        return rows if zeros is None else rows + zeros.astype(rows.dtype)
+
+
+def _under_autodiff() -> bool:
+    trace = find_top_trace(())
+    while trace is not None and type(trace).__name__ not in ("JVPTrace", "LinearizeTrace"):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None

@@ -1,0 +1,126 @@
+"""optax on the touched rows of a table, with the optimizer's state stored in the same slots."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jmemlayer.kernels import hashing
+from jmemlayer.table.programs import finite_rows
+from jmemlayer.table.shard import Columns
+from jmemlayer.table.spec import Column
+from jmemlayer.table.updates import Partition
+
+# Zero where the state is yet to be initialised, so that clearing a slot resets any optimizer.
+_READY = Column("state_ready", (), "uint8")
+_SCHEDULE_STATES = ("ScaleByScheduleState", "WrappedScheduleState")  # optax exports only one.
+
+
+class RowwiseAdagradState(NamedTuple):
+    mean_squares: Any
+
+
+def rowwise_adagrad(
+    learning_rate: optax.ScalarOrSchedule, initial_accumulator_value: float = 0.0, eps: float = 1e-8
+) -> optax.GradientTransformation:
+    """Adagrad with one accumulator for each row, which sums its mean squared gradient."""
+
+    def init(params: Any) -> RowwiseAdagradState:
+        def start(rows: Array) -> Array:
+            return jnp.full(rows.shape[:-1], initial_accumulator_value, jnp.float32)
+
+        return RowwiseAdagradState(jax.tree.map(start, params))
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, RowwiseAdagradState]:
+        sums = jax.tree.map(lambda g, s: s + jnp.square(g).mean(-1), grads, state.mean_squares)
+        scaled = jax.tree.map(lambda g, s: g / (jnp.sqrt(s)[..., None] + eps), grads, sums)
+        return scaled, RowwiseAdagradState(sums)
+
+    scale = optax.scale_by_learning_rate(learning_rate)
+    return optax.chain(optax.GradientTransformation(init, update), scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowOptimizer:
+    """Treats each row as a parameter of its own, so that Adam counts each row's steps.
+
+    Schedules are the exception: they follow the table's steps.
+    """
+
+    transformation: optax.GradientTransformation
+    dim: int
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.transformation, optax.GradientTransformation):
+            raise TypeError(
+                "optimizer must be an optax transformation, such as optax.adagrad(0.1), not"
+                f" {self.transformation!r}"
+            )
+
+    @functools.cached_property
+    def columns(self) -> tuple[Column, ...]:
+        state = jax.eval_shape(self.transformation.init, jnp.zeros(self.dim, jnp.float32))
+        columns = tuple(
+            Column(_column_name(path), leaf.shape, leaf.dtype.name)
+            for path, leaf in jax.tree.leaves_with_path(state)
+        )
+        return (*columns, _READY) if columns else ()
+
+    def step(self, partition: Partition, rows: Array, grads: Array) -> tuple[Columns, Array]:
+        """The columns after one step from float32 `rows`; and where it was not finite, or taken."""
+        before = jax.vmap(self.transformation.init)(rows)
+        if self.columns:
+            ready = partition.stored(_READY.name) > 0
+            before = jax.tree.map_with_path(
+                lambda path, start: _choose(ready, partition.stored(_column_name(path)), start),
+                before,
+            )
+        scheduled = jax.tree.map(
+            lambda node: _at_step(node, partition.step), before, is_leaf=_is_schedule
+        )
+        changes, state = jax.vmap(self.transformation.update)(grads, scheduled, rows)
+        stepped = self._round(jnp.asarray(optax.apply_updates(rows, changes)), partition)
+
+        finite = finite_rows(stepped)
+        for leaf in jax.tree.leaves(state):
+            finite &= finite_rows(leaf.reshape(len(rows), -1))
+        state = jax.tree.map(functools.partial(_choose, finite), state, before)
+        columns = {_column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        if self.columns:
+            columns[_READY.name] = jnp.ones(len(rows), jnp.uint8)
+        return columns | {"rows": _choose(finite, stepped, rows.astype(self.dtype))}, ~finite
+
+    def _round(self, rows: Array, partition: Partition) -> Array:
+        """To bfloat16 at random: rounding to nearest would drop steps below 0.2% of a value."""
+        if self.dtype == "float32":
+            return rows
+        streams = hashing.mix(partition.step) + jnp.arange(self.dim, dtype=jnp.uint32)
+        draws = hashing.uniform(partition.stored("keys")[:, None], streams)
+        bits = lax.bitcast_convert_type(rows, jnp.uint32) + (draws * 2**16).astype(jnp.uint32)
+        rounded = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+        return jnp.where(jnp.isnan(rows), jnp.nan, rounded)
+
+
+def _column_name(path: Any) -> str:
+    return "state_" + jax.tree_util.keystr(path, simple=True, separator="_")
+
+
+def _is_schedule(node: Any) -> bool:
+    return type(node).__name__ in _SCHEDULE_STATES
+
+
+def _at_step(node: Any, step: Array) -> Any:
+    if not _is_schedule(node):
+        return node
+    return node._replace(count=jnp.full_like(node.count, step.astype(node.count.dtype)))
+
+
+def _choose(condition: Array, chosen: Array, other: Array) -> Array:
+    return jnp.where(jnp.expand_dims(condition, range(1, chosen.ndim)), chosen, other)

@@ -1,0 +1,222 @@
+"""What the Flax layers share: a table held as variables, and a ledger of its pending writes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import errors, nnx
+from jax import Array
+
+from jmemlayer.jax_internals.audit import DroppedWriteError
+from jmemlayer.kernels.quantization import round_trip
+from jmemlayer.table import allocation, batches
+from jmemlayer.table.ids import Int64
+from jmemlayer.table.lookups import miss
+from jmemlayer.table.results import Lookup, Metrics, WriteReport
+from jmemlayer.table.spec import TableSpec
+from jmemlayer.table.table import Table
+from jmemlayer.table.updates import Rule
+
+_FRACTIONAL_METRICS = ("occupancy", "eviction_age")
+_as_served = jax.make_user_context(False)  # Part of jit's cache key, unlike a plain global.
+
+
+class TableState(nnx.Variable):
+    """An array of a table. It is not a `Param`, so optimizers and `grad` leave it alone."""
+
+
+class TableMetrics(nnx.Variable):
+    """The `Metrics` of a layer's last commit, in one array to keep dispatch cheap."""
+
+
+class _LedgerState(nnx.Variable):
+    """Carries a ledger through NNX transforms."""
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """One forward pass. Under "gradient" and "write" layers record writes; under "serve", reads."""
+
+    purpose: Literal["gradient", "write", "serve"]
+    recorded: int = 0
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ledger:
+    """A layer's records so far, and a value to hand back for each, once their shapes are known."""
+
+    records: tuple[batches.Batch, ...]
+    supplied: tuple[Any, ...] | None
+    scope: Scope = dataclasses.field(metadata={"static": True})
+
+
+class TableLayer(nnx.Module):
+    """The base of `MemoryLayer` and `HashEmbedding`. A forward pass never changes its table."""
+
+    def __init__(self, spec: TableSpec, rule: Rule) -> None:
+        self.spec, self.rule = spec, rule
+        self.arrays = _as_variables(allocation.allocate(spec))
+        whole = spec.abstract_arrays()[spec.counters_name].sharding
+        self.last_commit = TableMetrics(jnp.zeros(len(Metrics._fields), jnp.float32, device=whole))
+        self.ledger: _LedgerState | None = nnx.data(None)
+        # Called while a step is traced, with the new table and its changed slots among -1s.
+        self.on_change: Callable[[Table, Array], None] | None = nnx.static(None)
+        self.deterministic = False  # Set by `eval()` and `train()`.
+
+    def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
+        """Takes part in `nnx.view`.
+
+        Args:
+          deterministic: if True, calls outside a training step read the table.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+        return others
+
+    @property
+    def table(self) -> Table:
+        return Table(
+            {name: state.get_raw_value() for name, state in self.arrays.items()}, self.spec
+        )
+
+    @property
+    def metrics(self) -> Metrics:
+        """Those of the last commit."""
+        packed = zip(Metrics._fields, self.last_commit.get_raw_value(), strict=True)
+        return Metrics(*(v if k in _FRACTIONAL_METRICS else v.astype(jnp.int32) for k, v in packed))
+
+    def load(self, table: Table) -> None:
+        """Replaces the table, as with one from `restore`, `resize` or `quantize`.
+
+        If it lacks the state of this layer's optimizer, each row's state starts afresh.
+        """
+        self._check_idle("load")
+        wanted, given = ((s.dim, s.num_features) for s in (self.spec, table.spec))
+        if given != wanted:
+            raise ValueError(f"this layer has (dim, num_features) = {wanted}; the table, {given}")
+        spec, arrays = dataclasses.replace(table.spec, shares_home=self.spec.shares_home), {}
+        if not spec.frozen:
+            if spec.dtype != self.spec.dtype:
+                raise ValueError(f"this layer holds {self.spec.dtype}; the table, {spec.dtype}")
+            spec = dataclasses.replace(spec, state=self.spec.state)
+        if spec.state != table.spec.state:
+            arrays = allocation.allocate(spec, [column.name for column in spec.state])
+        arrays = table.arrays | arrays
+        self.spec = spec
+        self.arrays = _as_variables({name: arrays[name] for name in spec.abstract_arrays()})
+
+    def read(self, ids: Int64) -> Lookup:
+        """What serving sees: each ID's stored row and features, or a miss. It has no gradient."""
+        if self.purpose == "serve":
+            keys = batches.make_keys(ids)
+            supplied = self._record(batches.Batch(keys, {}))
+            if supplied is not None:
+                return supplied
+            return miss(self.spec, keys.shape[:-1])
+        lookup = self.table.read(ids)
+        if _as_served.value and not self.spec.frozen:
+            return lookup._replace(rows=round_trip(lookup.rows))
+        return lookup
+
+    def delete(self, ids: Int64, *, mask: Any = None, donate: bool = False) -> Array:
+        """Frees the IDs' slots at once, and returns them; -1 for an absent ID."""
+        self._check_idle("delete")
+        table, slots = self.table.delete(ids, mask=mask, donate=donate)
+        self._changed(table, slots)
+        return slots
+
+    def commit(self, batch: batches.Batch, *, now: Any, after: Any) -> WriteReport:
+        """Applies what a forward pass recorded."""
+        table, report = self.table.update(batch, self.rule, now=now, after=after)
+        self._changed(table, report.changed_slots)
+        self.set_metrics(report.metrics)
+        return report
+
+    def set_metrics(self, metrics: Metrics) -> None:
+        self.last_commit.set_raw_value(jnp.stack([value.astype(jnp.float32) for value in metrics]))
+
+    @property
+    def purpose(self) -> str | None:
+        """That of the forward pass in progress, if any."""
+        return None if self.ledger is None else self.ledger.get_raw_value().scope.purpose
+
+    def _record(self, batch: batches.Batch) -> Any:
+        """Adds to the ledger, and returns what was supplied for this record, if anything."""
+        if self.ledger is None:
+            raise DroppedWriteError(
+                f"nothing would commit this write to a {type(self).__name__}. Call the model inside"
+                " jml.value_and_grad(loss_fn)(model, ...), or jml.committing(fn)(model, ...), as"
+                " the first argument. To evaluate, use .read(ids) or model.eval()."
+            )
+        ledger = self.ledger.get_raw_value()
+        try:
+            self.ledger.set_value(dataclasses.replace(ledger, records=(*ledger.records, batch)))
+        except errors.TraceContextError as error:
+            raise DroppedWriteError(_LOST_IN_TRANSFORM) from error
+        ledger.scope.recorded += 1
+        return None if ledger.supplied is None else ledger.supplied[len(ledger.records)]
+
+    def _changed(self, table: Table, slots: Array) -> None:
+        self._store(table)
+        if self.on_change is not None:
+            self.on_change(table, slots.reshape(-1))
+
+    def _store(self, table: Table) -> None:
+        for name, array in table.arrays.items():
+            if self.arrays[name].get_raw_value() is not array:
+                self.arrays[name].set_value(array)
+
+    def _check_idle(self, method: str) -> None:
+        if self.ledger is not None:
+            raise RuntimeError(f"call {method}() before or after the forward pass, not inside it")
+
+
+_LOST_IN_TRANSFORM = (
+    "a layer was called inside a transform that cannot hand back what it recorded. Pass the module"
+    " as an argument to nnx.remat or nnx.jit, instead of closing over it or using jax.checkpoint"
+    " or jax.jit; and call the layer outside scan, vmap and cond, on IDs of any shape."
+)
+
+
+def as_served() -> contextlib.AbstractContextManager[Any]:
+    """Within it, layers' reads return what their int8 tables would, at the cost of the batch."""
+    return _as_served(True)
+
+
+def table_layers(model: Any) -> dict[str, TableLayer]:
+    """Each `MemoryLayer` and `HashEmbedding` of `model`, once, by its path."""
+    found = ((path, node) for path, node in nnx.iter_graph(model) if isinstance(node, TableLayer))
+    return {"/".join(map(str, path)): layer for path, layer in found}
+
+
+@contextlib.contextmanager
+def recording(
+    model: Any, scope: Scope, supplied: Sequence[Any] | None = None
+) -> Iterator[list[tuple[batches.Batch, ...]]]:
+    """Opens the ledgers of `model`. At the end, the yielded list has each layer's records."""
+    layers = list(table_layers(model).values())
+    tables = [layer.table for layer in layers]
+    for layer in layers:
+        layer._check_idle("jml.value_and_grad")
+    for index, layer in enumerate(layers):
+        layer.ledger = _LedgerState(Ledger((), supplied[index] if supplied else None, scope))
+    records: list[tuple[batches.Batch, ...]] = []
+    try:
+        yield records
+        records += [layer.ledger.get_raw_value().records for layer in layers]  # type: ignore[union-attr]
+    finally:
+        for layer, table in zip(layers, tables, strict=True):
+            layer.ledger = nnx.data(None)
+            layer._store(table)  # What comes back from a remat is equal, but may be a copy.
+    if sum(map(len, records)) != scope.recorded:
+        raise DroppedWriteError(_LOST_IN_TRANSFORM)
+
+
+def _as_variables(arrays: dict[str, Array]) -> nnx.Dict:
+    return nnx.Dict({name: TableState(array) for name, array in sorted(arrays.items())})

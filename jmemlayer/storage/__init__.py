@@ -1,0 +1,1 @@
+"""Folders that appear whole or not at all, and the table checkpoints stored in them."""

@@ -1,0 +1,105 @@
+"""Saves and restores one table."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jmemlayer.kernels import Implementation
+from jmemlayer.storage import folders, processes
+from jmemlayer.table import allocation, rehashing
+from jmemlayer.table.spec import TableSpec
+from jmemlayer.table.table import Table
+
+FORMAT, VERSION = "jmemlayer table", 1
+
+_SAVER = ThreadPoolExecutor(1, "jmemlayer-save")  # One thread, so that saves land in order.
+
+
+def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
+    """Writes `table` to the folder `path`, atomically. On a mesh, every process calls it.
+
+    Args:
+        path: A folder that is new or empty.
+        table: Frozen or not.
+        overwrite: Replaces a table already there, which is kept until the new one is whole.
+    """
+    if not isinstance(table, Table):
+        raise TypeError(f"expected a Table, such as layer.table, not {type(table).__name__}")
+    folder, earlier = Path(path), _generations(path)
+    if folder.is_file() or set(folder.glob("[!.]*")) - set(earlier.values()):
+        raise FileExistsError(f"{path} holds something other than a table")
+    if earlier and not overwrite:
+        raise FileExistsError(f"{path} already holds a table: pass overwrite=True to replace it")
+    target, spec = folder / str(max(earlier, default=-1) + 1), table.spec
+    folders.write(target, FORMAT, VERSION, spec.to_json(), table.arrays, spec.block_rows)
+    if processes.is_first():
+        for generation in earlier.values():
+            # Hidden first, so that an interruption leaves no half of a table.
+            shutil.rmtree(generation.rename(folder / f".{generation.name}.old"))
+    processes.synchronize("saved")
+
+
+def save_in_background(path: str | Path, table: Table, *, overwrite: bool = False) -> Future[None]:
+    """`save` on a thread, from a copy, so that training can go on and donate `table`.
+
+    The future's `result()` waits for it, and raises what `save` would. Call it before the program
+    ends: orbax cannot write while Python shuts down. A failure is also logged.
+    """
+    if jax.process_count() > 1:
+        raise RuntimeError("with several processes a save is a collective: use jml.save")
+
+    def run(copy: Table) -> None:
+        try:
+            save(path, copy, overwrite=overwrite)
+        except Exception as error:
+            logging.getLogger("jmemlayer").error("%s was not saved: %s", path, error)
+            raise
+
+    return _SAVER.submit(run, jax.tree.map(jnp.copy, table))
+
+
+def restore(
+    path: str | Path,
+    *,
+    capacity: int | None = None,
+    drop_oldest: bool = False,
+    mesh: Mesh | None = None,
+    axes: str | Sequence[str] | None = None,
+    implementation: Implementation = "auto",
+) -> Table:
+    """The table that `save` wrote, on any devices. Raises `FormatError` if it is damaged.
+
+    Args:
+        path: The folder given to `save`.
+        capacity, drop_oldest: Those of `resize`.
+        mesh, axes, implementation: Those of `Table.create`. They are not stored.
+    """
+    generations = _generations(path)
+    if not generations:
+        if any(Path(path).glob("[0-9]*")):
+            raise folders.FormatError(f"{path} is damaged: it has no {folders.MANIFEST}")
+        raise FileNotFoundError(f"{path} holds no saved table")
+    folder = folders.Folder(generations[max(generations)], FORMAT, VERSION)
+    with folders.blaming(path):
+        spec = TableSpec.from_json(folder.about)
+    spec = spec.placed(implementation, mesh, axes)
+    allocation.check_fits(spec)
+    table = Table(allocation.on_huge_pages(folder.read_arrays(spec.abstract_arrays())), spec)
+    if (
+        capacity is None
+        or spec.geometry.fitting(capacity, spec.geometry.max_probe) == spec.geometry
+    ):
+        return table
+    return rehashing.resize(table, capacity, drop_oldest=drop_oldest)
+
+
+def _generations(path: str | Path) -> dict[int, Path]:
+    """The numbered folders of `path`. There are two only if a save was interrupted."""
+    found = (manifest.parent for manifest in Path(path).glob(f"*/{folders.MANIFEST}"))
+    return {int(folder.name): folder for folder in found if folder.name.isdecimal()}

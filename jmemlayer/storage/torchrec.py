@@ -1,0 +1,90 @@
+"""Builds a table from the state dict of TorchRec's MPZCH, without importing torch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jmemlayer.table import eviction, rehashing
+from jmemlayer.table.batches import Batch
+from jmemlayer.table.ids import int64
+from jmemlayer.table.spec import CLOCK
+from jmemlayer.table.table import Table, make_spec
+
+_IDENTITIES, _METADATA = "_hash_zch_identities", "_hash_zch_metadata"
+_FEATURES, _WEIGHT = "_hash_zch_runtime_meta", "weight"
+_EMPTY = -1
+_HOUR = 3600
+
+
+def from_torchrec(
+    state_dict: Mapping[str, Any], name: str = "", *, capacity: int | None = None, **options: Any
+) -> Table:
+    """The IDs, rows, runtime metadata and recency of one `HashZchManagedCollisionModule` table.
+
+    TorchRec counts hours since 1970. They become seconds: pass `now=` in Unix seconds afterwards.
+
+    Args:
+        state_dict: Unsharded arrays, or anything else that `np.asarray` takes.
+        name: The table's, if there are several.
+        capacity: By default TorchRec's, or more if that would be over 60% full: the hash differs,
+            so the IDs have to be placed again.
+        **options: Those of `Table.create`.
+    """
+    identities, weights = (_find(state_dict, name, part) for part in (_IDENTITIES, _WEIGHT))
+    if identities is None or weights is None:
+        raise KeyError(f"no keys end in '{name}.{_IDENTITIES}' and '{name}.{_WEIGHT}'")
+    if identities.dtype != np.int64:
+        raise TypeError(
+            f"the identities are {identities.dtype}: with input_hash_size set, TorchRec does not"
+            " keep the raw IDs"
+        )
+    hours, features = (_find(state_dict, name, part) for part in (_METADATA, _FEATURES))
+    for array in identities, weights, hours, features:
+        if array is not None and (array.ndim != 2 or len(array) != len(identities)):
+            raise ValueError(f"expected {len(identities)} rows in each array, not {array.shape}")
+    slots = np.flatnonzero(identities[:, 0] != _EMPTY)
+    spec = make_spec(
+        capacity or max(len(identities), len(slots) * 5 // 3),
+        weights.shape[1],
+        num_features=0 if features is None else features.shape[1],
+        **options,
+    )
+    seconds = np.zeros(len(slots), np.int64) if hours is None else hours[slots, 0] * np.int64(_HOUR)
+    seconds = seconds.clip(0, eviction.MAX_TIME).astype(np.uint32)
+
+    def chunks() -> Iterator[Batch]:
+        size = rehashing.chunk_size(spec)
+        for start in range(0, len(slots), size):
+            positions = np.arange(start, start + size)
+            part = slots.take(positions, mode="clip")
+            values = {"rows": weights[part].astype(np.float32)}
+            if features is not None:
+                values["features"] = int64(features[part]).words
+            yield Batch(
+                int64(identities[part, 0]).words,
+                values,
+                positions < len(slots),
+                np.zeros(size, np.uint8) if eviction.has_tiers(spec.eviction) else None,
+                stamps=seconds.take(positions, mode="clip") + np.uint32(eviction.FIRST_TIME),
+            )
+
+    table = rehashing.fill(spec, chunks())
+    if int(table.size) < len(slots):
+        raise ValueError(
+            f"{len(slots) - int(table.size):,} of {len(slots):,} entries were not placed. Use a"
+            " larger capacity or max_probe, and check for repeated IDs and non-finite rows."
+        )
+    # Under TTL the metadata are deadlines.
+    lifetime = spec.eviction.lifetimes[-1] if isinstance(spec.eviction, eviction.TTL) else 0
+    clock = np.uint32(max(0, int(seconds.max(initial=0)) - lifetime))
+    counters = table.arrays[spec.counters_name].at[CLOCK].set(clock)
+    return Table(table.arrays | {spec.counters_name: counters}, spec)
+
+
+def _find(state_dict: Mapping[str, Any], name: str, part: str) -> np.ndarray | None:
+    ending = f".{name}.{part}" if name else f".{part}"
+    keys = [key for key in state_dict if f".{key}".endswith(ending)]
+    if len(keys) > 1:
+        raise ValueError(f"name the table to convert: there are {keys}")
+    return np.asarray(state_dict[keys[0]]) if keys else None

@@ -1,0 +1,1 @@
+"""The functional `Table`: IDs, geometry, eviction, routing and updates."""

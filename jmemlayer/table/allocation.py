@@ -1,0 +1,64 @@
+"""Allocates the arrays of an empty table, each shard on its own device."""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Container
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jmemlayer.jax_internals.tracing import is_tracing
+from jmemlayer.table.spec import TableSpec, first_device
+
+_LARGE_BYTES = 2**25
+_MADV_COLLAPSE = 25  # Since Linux 6.1.
+
+
+def allocate(spec: TableSpec, only: Container[str] | None = None) -> dict[str, Array]:
+    """All zeros: empty tags, free stamps, and the clock at 0."""
+    concrete = not is_tracing()  # Under `eval_shape`, nothing is allocated.
+    if concrete:
+        check_fits(spec)
+    arrays = {
+        name: jnp.zeros(array.shape, array.dtype, device=array.sharding)
+        for name, array in spec.abstract_arrays().items()
+        if only is None or name in only
+    }
+    return on_huge_pages(arrays) if concrete else arrays
+
+
+def on_huge_pages(arrays: dict[str, Array]) -> dict[str, Array]:
+    """Asks Linux to back large host arrays with huge pages, which donation then keeps.
+
+    With small pages, each access to a large table also misses the TLB. A refusal is harmless.
+    """
+    large = (array for array in arrays.values() if array.nbytes >= _LARGE_BYTES)
+    for shard in (shard for array in large for shard in array.addressable_shards):
+        if sys.platform == "linux" and shard.device.platform == "cpu":
+            address = shard.data.block_until_ready().unsafe_buffer_pointer()
+            start = address + -address % mmap.PAGESIZE
+            length = (address + shard.data.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            ctypes.CDLL(None).madvise(
+                ctypes.c_void_p(start), ctypes.c_size_t(length), _MADV_COLLAPSE
+            )
+    return arrays
+
+
+def check_fits(spec: TableSpec) -> None:
+    """Refuses a table larger than its memory, which on a CPU would get the process killed."""
+    devices = spec.placement.mesh.local_devices if spec.placement else [first_device(None)]
+    needed, place = spec.shard_bytes, str(devices[0])
+    if devices[0].platform == "cpu":
+        needed, place = needed * len(devices), "this host"
+        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    else:
+        limit = (devices[0].memory_stats() or {}).get("bytes_limit", needed)
+    if needed > limit:
+        raise MemoryError(
+            f"a table of {spec.geometry.capacity:,} rows of dim {spec.dim} needs {needed:,} bytes"
+            f" on {place}, which has {limit:,}. Use a lower capacity, bfloat16, or mesh= with more"
+            f" than {spec.num_shards if spec.placement else jax.local_device_count()} devices."
+        )

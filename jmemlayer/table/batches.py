@@ -1,0 +1,136 @@
+"""Checks the arguments of a write, and gathers them into one pytree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jmemlayer.table import eviction, explicit
+from jmemlayer.table.geometry import check_count
+from jmemlayer.table.ids import as_int64
+from jmemlayer.table.spec import TableSpec
+
+MAX_BATCH = 2**28  # The deduplication's scratch array is indexed with int32.
+
+
+class Batch(NamedTuple):
+    """One write. Each array has the shape of the IDs in front; None stands for a default."""
+
+    keys: Array
+    values: dict[str, Any]  # By column.
+    mask: Any = None
+    tiers: Any = None
+    background: Any = None
+    stamps: Any = None  # Only for entries that move from another table.
+
+
+def make_batch(
+    spec: TableSpec,
+    ids: Any,
+    rows: Any,
+    features: Any = None,
+    mask: Any = None,
+    feature: str | None = None,
+    background: Any = False,
+) -> Batch:
+    check_writable(spec)
+    keys = make_keys(ids)
+    shape = keys.shape[:-1]
+    rows = _expect_shape("rows", _as_array(rows), (*shape, spec.dim))
+    if jnp.issubdtype(rows.dtype, jnp.complexfloating):
+        raise TypeError(f"rows must be real numbers, not {rows.dtype}")
+    values = {"rows": rows}
+    if features is not None:
+        words = _expect_shape(
+            "features", as_int64(features, "features"), (*shape, spec.num_features)
+        ).words
+        values |= {"features": words} if spec.num_features else {}
+    tier = eviction.tier_of(spec.eviction, feature)
+    return Batch(
+        keys,
+        values,
+        make_mask(mask, shape),
+        jnp.full(shape, tier, jnp.uint8) if eviction.has_tiers(spec.eviction) else None,
+        None if background is False else jnp.broadcast_to(jnp.asarray(background, bool), shape),
+    )
+
+
+def make_keys(ids: Any) -> Array:
+    keys = as_int64(ids, "ids").words
+    if keys.dtype != np.uint32 or keys.shape[-1:] != (2,):
+        raise TypeError(f"an Int64 holds uint32[..., 2], not {keys.dtype}{list(keys.shape)}")
+    if not jax.export.is_symbolic_dim(keys.size):
+        check_count("the number of IDs in a call", keys.size // 2, MAX_BATCH, 0)
+    return keys
+
+
+def make_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
+    if mask is None:
+        return None
+    mask = _expect_shape("mask", _as_array(mask), shape)
+    if mask.dtype != bool and mask.size:
+        raise TypeError(f"mask must be bool, not {mask.dtype}")
+    return mask.astype(bool)
+
+
+def make_time(now: Any) -> Any:
+    """`now` as a uint32 scalar. A traced value is clamped, since it cannot be checked."""
+    if now is None:
+        return None
+    now = now if isinstance(now, jax.Array) else np.asarray(now)
+    if now.shape or not jnp.issubdtype(now.dtype, jnp.integer):
+        raise TypeError(f"now must be an integer scalar, not {now.dtype}{list(now.shape)}")
+    if not isinstance(now, jax.Array):
+        name = "now (a step, or a time in seconds rather than milliseconds)"
+        return np.uint32(check_count(name, int(now), eviction.MAX_TIME, 0))
+    latest = now.dtype.type(min(eviction.MAX_TIME, jnp.iinfo(now.dtype).max))
+    return jnp.clip(now, 0, latest).astype(jnp.uint32)
+
+
+def check_writable(spec: TableSpec) -> None:
+    if spec.frozen:
+        raise TypeError("a quantised table is read-only: write to the table that it came from")
+
+
+def flatten(batch: Batch) -> Batch:
+    """`batch` with one leading axis, and with no gradient."""
+    rank, count = batch.keys.ndim - 1, math.prod(batch.keys.shape[:-1])
+    return jax.tree.map(lambda a: lax.stop_gradient(a).reshape(count, *a.shape[rank:]), batch)
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """One flat batch, in which later ones come last."""
+    if len({tuple(batch.values) for batch in batches}) > 1:
+        raise ValueError("pass features= in all of a step's writes to a layer, or in none")
+    return explicit.automatic(_concatenate, explicit.spread, batches)
+
+
+def _concatenate(batches: Sequence[Batch]) -> Batch:
+    flat = [flatten(batch) for batch in batches]
+    for name, default in ("mask", True), ("background", False):
+        if any(getattr(batch, name) is not None for batch in flat):
+            flat = [_with_default(batch, name, default) for batch in flat]
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *flat)
+
+
+def _with_default(batch: Batch, name: str, default: bool) -> Batch:
+    filled: dict[str, Any] = {name: jnp.full(len(batch.keys), default)}
+    return batch._replace(**filled) if getattr(batch, name) is None else batch
+
+
+def _as_array(value: Any) -> Any:
+    return value if isinstance(value, jax.Array) else np.asarray(value)
+
+
+def _expect_shape(name: str, array: Any, shape: tuple[int, ...]) -> Any:
+    if array.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape} for these IDs and this table, not {array.shape}"
+        )
+    return array

@@ -1,0 +1,243 @@
+"""The collision-free table, as an immutable pytree."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+
+from jmemlayer.jax_internals import ordering
+from jmemlayer.kernels import Implementation
+from jmemlayer.kernels.quantization import dequantize
+from jmemlayer.table import allocation, batches, eviction, programs
+from jmemlayer.table.eviction import LRU, Eviction
+from jmemlayer.table.geometry import FIRST_TAG, Geometry
+from jmemlayer.table.ids import Int64
+from jmemlayer.table.results import Items, Lookup, WriteReport
+from jmemlayer.table.spec import CLOCK, ROW_DTYPES, SIZE, TableSpec
+from jmemlayer.table.updates import Assign, Rule
+
+
+def make_spec(
+    capacity: int,
+    dim: int,
+    *,
+    num_features: int = 0,
+    eviction: Eviction = LRU(),  # noqa: B008 - it is immutable
+    admission: float = 1.0,
+    max_probe: int = 128,
+    num_buckets: int | None = None,
+    dtype: Any = jnp.float32,
+    mesh: Mesh | None = None,
+    axes: str | Sequence[str] | None = None,
+    implementation: Implementation = "auto",
+) -> TableSpec:
+    """Checks the options of `Table.create`, which the layers share."""
+    if jnp.dtype(dtype).name not in ROW_DTYPES:
+        raise ValueError(f"dtype must be float32 or bfloat16, not {jnp.dtype(dtype).name}")
+    geometry = Geometry.fitting(capacity, max_probe, num_buckets)
+    spec = TableSpec(geometry, dim, jnp.dtype(dtype).name, num_features, eviction, admission)
+    return spec.placed(implementation, mesh, axes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Rows and int64 features by 64-bit ID, in which no two IDs ever share a row.
+
+    Its methods work under `jit`, `scan` and donation, on IDs of any shape.
+
+    >>> table = Table.create(capacity=1000, dim=2)
+    >>> table, report = table.write(np.array([2**40 + 5]), np.array([[1.0, 2.0]]))
+    >>> out = table.read(np.array([2**40 + 5, 5]))
+    >>> out.found.tolist(), out.rows.tolist()
+    ([True, False], [[1.0, 2.0], [0.0, 0.0]])
+    """
+
+    arrays: dict[str, Array]
+    spec: TableSpec = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(cls, capacity: int, dim: int, **options: Any) -> Table:
+        """An empty table.
+
+        Args:
+            capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+            dim: The width of a row.
+            num_features: The int64 values cached beside each row. Default 0.
+            eviction: `LRU()` (the default), `TTL(...)`, or None to refuse IDs that do not fit.
+            admission: The probability that a write adds an ID that is new. Default 1.
+            max_probe: The slots in which an ID may live. Default 128.
+            num_buckets: The units of sharding. By default up to 1,024, by capacity.
+            dtype: float32 (the default) or bfloat16.
+            mesh: Shards the table over this mesh's `axes`, by default all of them.
+            implementation: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+        """
+        return cls.empty(make_spec(capacity, dim, **options))
+
+    @classmethod
+    def empty(cls, spec: TableSpec) -> Table:
+        return cls(allocation.allocate(spec), spec)
+
+    @property
+    def capacity(self) -> int:
+        return self.spec.geometry.capacity
+
+    @property
+    def dim(self) -> int:
+        return self.spec.dim
+
+    @property
+    def num_features(self) -> int:
+        return self.spec.num_features
+
+    @property
+    def dtype(self) -> np.dtype:
+        return jnp.dtype(self.spec.dtype)
+
+    @property
+    def implementation(self) -> str:
+        return self.spec.implementation
+
+    @property
+    def size(self) -> Array:
+        """The number of IDs stored."""
+        return self.arrays[self.spec.counters_name][SIZE].astype(jnp.int32)
+
+    @property
+    def clock(self) -> Array:
+        """The latest `now` of any write; by default, the number of writes."""
+        return self.arrays[self.spec.counters_name][CLOCK]
+
+    def read(self, ids: Int64 | np.ndarray) -> Lookup:
+        """Each ID's row and features, or a miss. It changes nothing, recency included."""
+        return self._noted(programs.read(self.spec, self.arrays, batches.make_keys(ids)))
+
+    def locate(self, ids: Int64 | np.ndarray) -> Array:
+        """Each ID's int32 slot, or -1."""
+        return self._noted(programs.locate(self.spec, self.arrays, batches.make_keys(ids)))
+
+    def has_room(self, ids: Int64 | np.ndarray, *, now: Any = None) -> Array:
+        """Whether each ID, if it were new and written alone, would get a slot."""
+        batches.check_writable(self.spec)
+        keys, now = batches.make_keys(ids), batches.make_time(now)
+        return self._noted(programs.has_room(self.spec, self.arrays, keys, now))
+
+    def take(self, slots: Any) -> dict[str, Array]:
+        """Each column's entries at `slots`, as they are stored; zeros for -1."""
+        return self._noted(programs.take(self.spec, self.arrays, jnp.asarray(slots, jnp.int32)))
+
+    def write(
+        self,
+        ids: Int64 | np.ndarray,
+        rows: Any,
+        features: Int64 | np.ndarray | None = None,
+        *,
+        mask: Any = None,
+        now: Any = None,
+        feature: str | None = None,
+        background: Any = False,
+        after: Any = None,
+        donate: bool = False,
+    ) -> tuple[Table, WriteReport]:
+        """Stores `rows`. The last occurrence of a repeated ID wins; a non-finite row is skipped.
+
+        Args:
+            ids: Of any shape.
+            rows: `[*ids.shape, dim]`.
+            features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
+            mask: False for padding.
+            now: The step, or the event time in seconds. By default the clock advances by 1.
+            feature: Whose lifetime applies, if the `TTL` has several.
+            background: True, for all IDs or for each, refreshes a row without counting as a use.
+                Such an ID evicts none that is in use, and is itself evicted first.
+            after: Results of a `scan`, `remat` or inner `jit` that read this table. Unless the
+                write waits for them, XLA copies the table. Other reads are tracked for you.
+            donate: Outside `jit`, writes in place; this table must not be used again.
+        """
+        batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)
+        return self.update(batch, Assign(), now=now, after=after, donate=donate)
+
+    def update(
+        self,
+        batch: batches.Batch,
+        rule: Rule,
+        *,
+        now: Any = None,
+        after: Any = None,
+        donate: bool = False,
+    ) -> tuple[Table, WriteReport]:
+        """The general write, on which `write`, Writeback and the sparse optimizers are built."""
+        arrays, report = programs.UPDATE[donate](
+            self.spec, self.arrays, batch, batches.make_time(now), self._reads(after), rule
+        )
+        return Table(arrays, self.spec), report
+
+    def delete(
+        self, ids: Int64 | np.ndarray, *, mask: Any = None, after: Any = None, donate: bool = False
+    ) -> tuple[Table, Array]:
+        """Frees and clears the IDs' slots. Also returns those slots, -1 for an absent ID."""
+        batches.check_writable(self.spec)
+        keys = batches.make_keys(ids)
+        batch = batches.Batch(keys, {}, batches.make_mask(mask, keys.shape[:-1]))
+        arrays, slots = programs.DELETE[donate](self.spec, self.arrays, batch, self._reads(after))
+        return Table(arrays, self.spec), slots
+
+    def put(self, slots: Any, entries: dict[str, Any], *, donate: bool = False) -> Table:
+        """The inverse of `take`: overwrites distinct `slots` with those of a table of one geometry.
+
+        It patches a replica, frozen or not. A slot of -1 is padding.
+        """
+        slots = jnp.asarray(slots, jnp.int32)
+        given = {name: (array.shape, array.dtype.name) for name, array in entries.items()}
+        wanted = {name: (slots.shape + shape, dtype) for name, shape, dtype in self.spec.columns}
+        if given != wanted:
+            raise ValueError(f"this table takes the entries {wanted}, not {given}")
+        batch = batches.Batch(slots[..., None], entries)
+        return Table(
+            programs.PUT[donate](self.spec, self.arrays, batch, self._reads(None)), self.spec
+        )
+
+    def quantize(self) -> Table:
+        """A read-only copy for serving: int8 rows, and no eviction or optimizer state."""
+        if self.spec.frozen:
+            return self
+        return Table(self._noted(programs.quantize(self.spec, self.arrays)), self.spec.quantized())
+
+    def items(self) -> Items:
+        """Copies the contents to the host. Not for use under `jit`."""
+        slots = np.flatnonzero(np.asarray(self.arrays["tags"]) >= FIRST_TAG).astype(np.int32)
+
+        def column(name: str, *shape: int) -> np.ndarray:
+            if name not in self.arrays:
+                return np.zeros((len(slots), *shape), np.uint32)
+            return np.asarray(self.arrays[name])[slots]
+
+        rows, written = column("rows"), None
+        if self.spec.frozen:
+            rows = dequantize(rows, column("scales"))
+        else:
+            stamps, tiers = jnp.asarray(column("stamps")), jnp.asarray(column("tiers"))
+            written = np.asarray(eviction.last_written(self.spec.eviction, stamps, tiers))
+        ids, features = Int64(column("keys")), Int64(column("features", 0, 2))
+        return Items(np.asarray(ids), rows, np.asarray(features), slots, written)
+
+    def __repr__(self) -> str:
+        return (
+            f"Table(capacity={self.capacity}, dim={self.dim}, dtype={self.spec.dtype},"
+            f" num_features={self.num_features}, eviction={self.spec.eviction},"
+            f" implementation={self.implementation!r}, shards={self.spec.num_shards})"
+        )
+
+    def _noted(self, results: Any) -> Any:
+        ordering.note_read(self.arrays["tags"], results)
+        return results
+
+    def _reads(self, others: Any) -> list[Array]:
+        return ordering.pending([ordering.reads_of(self.arrays["tags"]), others])

@@ -1,0 +1,1 @@
+"""Publishes a model as an artifact, and scores with one."""

@@ -1,0 +1,80 @@
+"""Inputs and outputs as flat, named tensors."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jmemlayer.serving.artifacts.artifact import ID, Tensor
+from jmemlayer.table.ids import Int64, as_int64
+
+
+def name_of(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def named_leaves(inputs: Any) -> dict[str, Any]:
+    """Each array or `Int64` of a dict that may nest, under a name such as "tag/ids"."""
+    if not isinstance(inputs, Mapping):
+        raise TypeError(f"inputs must be a dict of named arrays, not {type(inputs).__name__}")
+    leaves = jax.tree.leaves_with_path(dict(inputs), is_leaf=is_tensor)
+    return {name_of(path): leaf for path, leaf in leaves}
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(node, Int64 | list)
+
+
+def describe(name: str, example: Any, per_request: bool) -> Tensor:
+    if isinstance(example, Int64):
+        dtype = ID
+    elif not hasattr(example, "dtype") or example.dtype.kind in "OSUMm":
+        raise TypeError(f"the input {name!r} must be a numeric array or jml.int64(...)")
+    elif example.dtype.kind in "iu" and example.dtype.itemsize == 8:
+        raise TypeError(
+            f"the input {name!r} is {example.dtype}, which JAX would truncate: wrap IDs with"
+            " jml.int64, and cast anything else to int32"
+        )
+    else:
+        dtype = "float32" if example.dtype == np.float64 else example.dtype.name
+    if not example.shape:
+        raise ValueError(f"the input {name!r} needs a leading axis")
+    return Tensor(name, dtype, tuple(example.shape[1:]), per_request)
+
+
+def abstract(tensor: Tensor, *leading: Any) -> jax.ShapeDtypeStruct:
+    if tensor.dtype == ID:
+        return jax.ShapeDtypeStruct((*leading, *tensor.shape, 2), np.uint32)
+    return jax.ShapeDtypeStruct((*leading, *tensor.shape), jnp.dtype(tensor.dtype))
+
+
+def conform(tensors: Sequence[Tensor], inputs: Any) -> list[np.ndarray]:
+    """`inputs` as the host arrays that an exported function takes. Errors name the input."""
+    given, names = named_leaves(inputs), [tensor.name for tensor in tensors]
+    for name in sorted(set(names) ^ set(given)):
+        cause = "is missing" if name in names else "is unknown"
+        raise ValueError(f"the input {name!r} {cause}: the model takes {names}")
+    return [_conform(tensor, given[tensor.name]) for tensor in tensors]
+
+
+def _conform(tensor: Tensor, value: Any) -> np.ndarray:
+    what = f"the input {tensor.name!r}"
+    if tensor.dtype == ID:
+        try:
+            ids = as_int64(value, "it")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{what}: {error}") from None
+        array, shape = np.asarray(ids.words), ids.shape
+    else:
+        given, dtype = np.asarray(value), jnp.dtype(tensor.dtype)
+        if not jnp.issubdtype(given.dtype, jnp.number) and given.dtype != bool:
+            raise TypeError(f"{what} must be {dtype}, not {given.dtype}")
+        with np.errstate(invalid="ignore", over="ignore"):
+            array, shape = given.astype(dtype, copy=False), given.shape
+        if not jnp.issubdtype(dtype, jnp.floating) and not np.array_equal(array, given):
+            raise ValueError(f"{what} has values that do not fit {dtype}")
+    if not shape or shape[1:] != tensor.shape:
+        raise ValueError(f"{what} must have shape {['n', *tensor.shape]}, not {list(shape)}")
+    return array

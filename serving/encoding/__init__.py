@@ -1,0 +1,1 @@
+"""Turns raw IDs and values into the keys and tokens that a model takes."""

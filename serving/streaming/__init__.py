@@ -1,0 +1,1 @@
+"""Keeps predictors up to date with a model that is being trained."""

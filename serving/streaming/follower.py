@@ -1,0 +1,260 @@
+"""Keeps a replica up to date with a run: from its snapshots, and then from its log."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from jmemlayer.deltas import logs, message
+from jmemlayer.deltas.errors import ErrorCount
+from jmemlayer.deltas.message import Delta, Position
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.storage.folders import MANIFEST, FormatError
+
+_POLL_SECONDS = 0.1
+_STUCK_SECONDS = 0.25  # Between readings of messages that cannot be applied yet.
+_REJECTION_SECONDS = 30  # A snapshot that failed is tried again, in case the fault was elsewhere.
+
+
+class Replica(Protocol):
+    """What a `Follower` drives, from one thread. A call that raises must change nothing."""
+
+    def load(self, snapshot: artifact.Artifact) -> None:
+        """Replaces all that the replica holds, once the snapshot has been read and verified."""
+
+    def apply(self, delta: Delta) -> None:
+        """Patches it. Deltas come in order, each once."""
+
+
+class FollowerStats(NamedTuple):
+    snapshot: Path | None = None  # The one last loaded.
+    position: Position | None = None
+    lag: int = 0  # Messages in the log that are not yet applied.
+    caught_up: bool = False  # The last look at the log succeeded, and left nothing to apply.
+    time_to_serve: float | None = None  # Seconds from the last delta's oldest change until applied.
+    snapshot_age: float | None = None  # Seconds since the run's newest good snapshot was taken.
+    deltas: int = 0
+    rows: int = 0
+    loads: int = 0
+    rejected_messages: int = 0
+    rejected_snapshots: int = 0
+    errors: int = 0
+    last_error: str | None = None
+
+
+class Follower:
+    """Drives `replica`: with `poll` from your own thread, or from its own after `start`.
+
+    It never goes back. It applies messages in sequence, and loads a snapshot only when the log
+    cannot take it as far, so a snapshot never replaces a fresher row.
+
+    Args:
+        run: A run's folder, which need not exist yet; or one artifact. It is only read.
+        replica: See `Replica`.
+        stream: Where the log is, if not where the snapshots say; as for a URL with a password.
+        on_delta: Called after each delta is applied, with it and its time to serve in seconds.
+    """
+
+    def __init__(
+        self,
+        run: str | Path,
+        replica: Replica,
+        *,
+        stream: str | Path | None = None,
+        on_delta: Callable[[Delta, float], None] | None = None,
+    ) -> None:
+        if stream is not None:
+            logs.open_log(stream, 0).close()  # Refuses a bad URL now.
+        self.run, self._replica = Path(run).resolve(), replica
+        self._stream, self._on_delta = stream, on_delta
+        self._log: logs.Log | None = None
+        self._stats, self._errors = FollowerStats(), ErrorCount(f"following {self.run}")
+        self._newest_at: float | None = None
+        self._loaded: _Stamp | None = None
+        self._streams: dict[_Stamp, artifact.Stream | None] = {}
+        self._rejected: dict[_Stamp, float] = {}
+        self._reported: set[tuple[Position | None, str]] = set()
+        self._look_at, self._stuck = 0.0, False
+        self._ready, self._stopped = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._follow, name="jmemlayer-follow", daemon=True)
+
+    def poll(self, timeout: float = 0) -> bool:
+        """Applies some messages, waiting up to `timeout` for one, or else loads a snapshot.
+
+        Returns whether the replica changed. Errors are not raised, but counted in `stats`.
+        """
+        advanced, reachable = False, True
+        try:
+            advanced = self._read_log(timeout)
+        except Exception as error:
+            reachable = False
+            self._errors.note(error)
+            self._note(caught_up=False)
+        if not advanced or time.monotonic() >= self._look_at:
+            self._look_at = time.monotonic() + 10 * _POLL_SECONDS
+            try:
+                if self._look_at_snapshots(may_load=not advanced):
+                    return True
+            except OSError as error:
+                self._errors.note(error)
+        # With the log out of reach, the newest snapshot is the best there is to serve.
+        if self._loaded and (self._stats.caught_up or not reachable or not advanced):
+            self._ready.set()
+        return advanced
+
+    def start(self) -> Follower:
+        self._thread.start()
+        atexit.register(self.close)  # A thread that is inside JAX at exit aborts the process.
+        return self
+
+    def wait_until_ready(self, timeout: float | None = None) -> bool:
+        """Whether the replica has been loaded, and once had all that could be had from the log."""
+        return self._ready.wait(timeout)
+
+    def wait_for(self, position: Position, timeout: float) -> bool:
+        """Whether the replica reached `position`, such as a streamer's, within `timeout`."""
+        deadline = time.monotonic() + timeout
+        while (reached := self._stats.position) is None or reached < position:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.002)
+        return True
+
+    def stats(self) -> FollowerStats:
+        age = None if self._newest_at is None else max(0.0, time.time() - self._newest_at)
+        errors = self._errors
+        return self._stats._replace(snapshot_age=age, errors=errors.count, last_error=errors.last)
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        self._stopped.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        if self._log:
+            self._log.close()
+
+    def __enter__(self) -> Follower:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def _follow(self) -> None:
+        while not self._stopped.is_set():
+            until = time.monotonic() + _POLL_SECONDS
+            if not self.poll(_POLL_SECONDS):
+                self._stopped.wait(_STUCK_SECONDS if self._stuck else until - time.monotonic())
+
+    def _read_log(self, timeout: float) -> bool:
+        start = position = self._stats.position
+        if self._log is None or position is None:
+            return False
+        deltas, read = {}, self._log.read(position.sequence, timeout if self._ready.is_set() else 0)
+        for data in read:
+            with self._rejecting():
+                at, deltas[at] = message.decode(data)
+        # Whatever is repeated, early or of another epoch is passed over.
+        with self._rejecting():
+            while (position := Position(position.epoch, position.sequence + 1)) in deltas:
+                self._apply(position, deltas[position])
+        assert self._stats.position is not None
+        self._stuck = bool(read) and self._stats.position == start
+        lag = max(0, self._log.head() - self._stats.position.sequence)
+        self._note(lag=lag, caught_up=lag == 0)
+        return self._stats.position != start
+
+    def _apply(self, position: Position, delta: Delta) -> None:
+        self._replica.apply(delta)
+        seconds, stats = max(0.0, time.time() - delta.changed_at), self._stats
+        rows = stats.rows + delta.num_rows
+        self._note(position=position, time_to_serve=seconds, deltas=stats.deltas + 1, rows=rows)
+        if self._on_delta:
+            self._on_delta(delta, seconds)
+
+    @contextlib.contextmanager
+    def _rejecting(self) -> Iterator[None]:
+        """A bad message is read again until a snapshot passes it, but is counted once."""
+        try:
+            yield
+        except FormatError as error:
+            position = self._stats.position
+            if (position, str(error)) not in self._reported:
+                self._reported = {r for r in self._reported if r[0] == position}
+                self._reported.add((position, str(error)))
+                self._note(rejected_messages=self._stats.rejected_messages + 1)
+                self._errors.note(error)
+
+    def _look_at_snapshots(self, may_load: bool) -> bool:
+        """Loads the newest that is sound, if it is ahead of the replica."""
+        paths = [self.run] if (self.run / MANIFEST).exists() else artifact.snapshots(self.run)
+        stamps = [stamp for stamp in map(_stamp, reversed(paths)) if stamp]
+        self._streams = {s: self._streams[s] for s in stamps if s in self._streams}
+        self._rejected = {s: at for s, at in self._rejected.items() if at > time.monotonic()}
+        for stamp in (stamp for stamp in stamps if stamp not in self._rejected):
+            try:
+                if stamp not in self._streams:
+                    self._streams[stamp] = artifact.Artifact(stamp.path).stream
+                stream = self._streams[stamp]
+                loading = may_load and self._is_ahead(stamp, stream)
+                if loading:
+                    self._load(stamp)
+            except Exception as error:
+                if stamp.path.exists():  # Or it was pruned meanwhile, which is no fault.
+                    self._rejected[stamp] = time.monotonic() + _REJECTION_SECONDS
+                    self._note(rejected_snapshots=self._stats.rejected_snapshots + 1)
+                    self._errors.note(error)
+                continue
+            self._newest_at = stream.created_at if stream else stamp.modified
+            return loading
+        return False
+
+    def _is_ahead(self, stamp: _Stamp, stream: artifact.Stream | None) -> bool:
+        position, loaded = self._stats.position, self._loaded
+        if loaded is None or stamp == loaded:
+            return loaded is None
+        later = (stamp.modified, stamp.path) > (loaded.modified, loaded.path)
+        if stream is None or position is None:
+            return later
+        return stream.position > position or (
+            stream.position == position and stream.ahead and later
+        )
+
+    def _load(self, stamp: _Stamp) -> None:
+        source, log = artifact.Artifact(stamp.path), None
+        # An artifact that is followed by its own path stays as it is.
+        if source.stream and stamp.path != self.run:
+            location = self._stream or source.stream.location(self.run)
+            log = logs.open_log(location, source.stream.position.epoch)
+        self._replica.load(source)
+        if self._log:
+            self._log.close()
+        self._log, self._loaded, self._stuck = log, stamp, False
+        self._note(
+            snapshot=stamp.path,
+            position=source.stream.position if source.stream else None,
+            lag=0,
+            caught_up=log is None,
+            loads=self._stats.loads + 1,
+        )
+
+    def _note(self, **changes: Any) -> None:
+        self._stats = self._stats._replace(**changes)
+
+
+class _Stamp(NamedTuple):
+    """Tells a snapshot from another that had its name before the run was emptied."""
+
+    path: Path
+    modified: float
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    try:
+        return _Stamp(path, path.stat().st_mtime)
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,341 @@
+"""The trainer's side of a run: deltas at a short interval, and snapshots at a long one."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import enum
+import functools
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jmemlayer.deltas import logs, message
+from jmemlayer.deltas.capture import Capture
+from jmemlayer.deltas.errors import ErrorCount
+from jmemlayer.deltas.message import Position
+from jmemlayer.deltas.sender import Sender, Totals
+from jmemlayer.deltas.taps import Record
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts.publishing import Frozen, Publisher
+from jmemlayer.serving.encoding.features import Encoding
+from jmemlayer.serving.streaming.snapshots import RunInUseError, Snapshots
+from jmemlayer.storage import processes
+from jmemlayer.table.geometry import check_count
+
+LOG = "log"
+MAX_PARAMETER_BYTES = message.MAX_MESSAGE_BYTES - 2 * message.MAX_INDEX_BYTES
+
+_PARAMETER_BYTES_PER_SECOND = 2**24  # Large dense parameters go out less often.
+_MIN_LOG_BYTES = 2**28  # A log longer than this and than a snapshot brings the next one forward.
+_SNAPSHOT_REST = 20  # Periodic snapshots are this many times their duration apart, at least.
+_REPAIR_SECONDS = 1.0  # Between snapshots that make up for a fault.
+_MAX_STEPS_BETWEEN_AGREEMENTS = 32
+_CLOSING_SECONDS = 2.0
+
+
+class StreamerStats(NamedTuple):
+    position: Position  # Of the last message that the log accepted.
+    pending_rows: int  # Coalesced, and waiting for the next message.
+    unsent_messages: int
+    messages: int
+    rows: int
+    bytes: int
+    snapshots: int
+    snapshot_age: float  # In seconds.
+    errors: int
+    last_error: str | None
+
+
+class _Due(enum.IntEnum):
+    NOTHING, PARAMETERS, SNAPSHOT = range(3)
+
+
+class Streamer:
+    """Keeps the predictors that follow `run` up to date with a model that is being trained.
+
+    Create it after restoring a checkpoint and before `nnx.split`, then call `update` after each
+    step. It opens a new epoch with a snapshot. Under `jax.distributed`, every process makes the
+    same calls at the same steps, and the first one appends.
+
+    Args:
+        run: A folder that trainer and predictors share. A second streamer on it is refused.
+        model, score_fn, example_inputs, per_request, encoding: Those of `publish`.
+        stream: A `redis://` URL or a folder. By default, `run/log`.
+        interval: Seconds between deltas.
+        parameter_interval: Seconds between copies of the dense parameters.
+        snapshot_interval: Seconds between snapshots.
+        keep: The number of snapshots kept. The log goes back to the oldest.
+    """
+
+    def __init__(
+        self,
+        run: str | Path,
+        model: Any,
+        score_fn: Callable[[Any, Any], Any],
+        example_inputs: Mapping[str, Any],
+        *,
+        per_request: Sequence[str] = (),
+        encoding: Encoding | None = None,
+        stream: str | Path | None = None,
+        interval: float = 0.1,
+        parameter_interval: float = 0.25,
+        snapshot_interval: float = 60.0,
+        keep: int = 2,
+    ) -> None:
+        for name, seconds in [
+            ("interval", interval),
+            ("parameter_interval", parameter_interval),
+            ("snapshot_interval", snapshot_interval),
+        ]:
+            if not 0 < seconds <= 2**31:
+                raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
+        check_count("keep", keep, 2**31)
+        self.run = Path(run).resolve()
+        location, self._log_name = _locate(self.run, stream)
+        self._open_log = functools.partial(logs.open_log, location)
+        self._open_log(0).close()  # A bad URL is refused before anything is written.
+        self._publisher = Publisher(
+            model, score_fn, example_inputs, per_request=per_request, encoding=encoding
+        )
+        self._interval, self._snapshot_interval = interval, snapshot_interval
+        self._parameter_interval = max(parameter_interval, self._parameter_seconds())
+        specs = self._publisher.manifest.tables
+        snapshot_bytes = sum(spec.shard_bytes * spec.num_shards for spec in specs.values())
+        self._max_log_bytes = max(_MIN_LOG_BYTES, snapshot_bytes)
+
+        self._totals, self._errors = Totals(), ErrorCount(f"streaming to {self.run}")
+        self._sender: Sender | None = None  # Only the first process has one.
+        self._writer: threading.Thread | None = None
+        self._published, self._published_bytes = Position(0, 0), 0
+        self._num_snapshots, self._published_at = 0, time.monotonic()
+        self._parameters_at = self._snapshot_at = self._repair_at = 0.0
+        self._steps_to_skip, self._last_agreement = 0, (time.monotonic(), 1)
+        self._model, self._closed = model, False
+        with contextlib.ExitStack() as undo:
+            self._snapshots = self._lock_run(keep, undo)
+            self._capture = Capture(model, specs, self._publisher.parameters(model))
+            undo.callback(self._capture.close)
+            undo.callback(self._stop_threads)
+            self._capture.warm_up()
+            self._graph = nnx.graphdef(model)
+            self._open_epoch()
+            self.snapshot(model)
+            self._release = undo.pop_all().close
+        atexit.register(self._release)  # A thread that is inside JAX at exit aborts the process.
+
+    def update(self, model: Any, changes: Iterable[Record] = ()) -> None:
+        """Call it after each step, and now and then while idle. It never waits for the log.
+
+        Args:
+            model: The model as it is now; or its `nnx.State`; or a function that returns either,
+                which is called only when dense parameters or a snapshot are due.
+            changes: What the step gathered with `deltas.collect`, if it did.
+        """
+        self._check_open()
+        self._model = model
+        self._capture.add(changes)
+        due = self._due() if jax.process_count() == 1 else self._agree_on_due()
+        if due == _Due.PARAMETERS:
+            self._observe(model)
+        elif due == _Due.SNAPSHOT:
+            write = self._freeze(model)
+            if jax.process_count() > 1:
+                write()  # It has collectives, which only this thread may run.
+            else:
+                self._writer = threading.Thread(
+                    target=self._survive, args=[write], name="jmemlayer-snapshot"
+                )
+                self._writer.start()
+
+    def flush(self, model: Any, timeout: float = 10.0) -> bool:
+        """Sends all changes now. Returns whether the log had them within `timeout` seconds."""
+        self._check_open()
+        self._observe(model)
+        return self._sender is None or self._sender.flush(timeout)
+
+    def snapshot(self, model: Any) -> Path:
+        """Writes a snapshot now, and returns its folder. Raises if it cannot."""
+        self._check_open()
+        if self._writer:
+            self._writer.join()
+        return self._freeze(model)()
+
+    def close(self, model: Any = None) -> None:
+        """Publishes the final state, by default that of the last call, and releases the run."""
+        if self._closed:
+            return
+        try:
+            model = self._model if model is None else model
+            self.flush(model, _CLOSING_SECONDS)
+            self.snapshot(model)
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """Releases the run, and publishes nothing more. Leaving `with` by an error does this."""
+        self._closed, self._model = True, None
+        atexit.unregister(self._release)
+        self._release()
+
+    def stats(self) -> StreamerStats:
+        """With several processes, the first has the figures."""
+        sender, totals = self._sender, self._totals
+        return StreamerStats(
+            position=Position(sender.epoch, sender.appended) if sender else self._published,
+            pending_rows=self._capture.pending_rows,
+            unsent_messages=sender.sequence - sender.appended if sender else 0,
+            messages=totals.messages,
+            rows=totals.rows,
+            bytes=totals.bytes,
+            snapshots=self._num_snapshots,
+            snapshot_age=time.monotonic() - self._published_at,
+            errors=self._errors.count,
+            last_error=self._errors.last,
+        )
+
+    def __enter__(self) -> Streamer:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        if kind is None:
+            self.close()
+        else:
+            self.abort()
+
+    def _parameter_seconds(self) -> float:
+        parameters = self._publisher.manifest.parameters
+        size = sum(math.prod(p.shape) * jnp.dtype(p.dtype).itemsize for p in parameters)
+        if size > MAX_PARAMETER_BYTES:
+            raise ValueError(
+                f"serving needs {size:,} bytes of dense parameters, and at most"
+                f" {MAX_PARAMETER_BYTES:,} can be streamed. Keep embeddings in a jml.HashEmbedding."
+            )
+        return size / _PARAMETER_BYTES_PER_SECOND
+
+    def _lock_run(self, keep: int, undo: contextlib.ExitStack) -> Snapshots | None:
+        snapshots = None
+        try:
+            if processes.is_first():
+                snapshots = undo.enter_context(contextlib.closing(Snapshots(self.run, keep)))
+        finally:
+            (locked,) = processes.numbers_of_first(snapshots is not None)
+        if not locked:
+            raise RunInUseError(f"the first process could not lock {self.run}")
+        return snapshots
+
+    def _open_epoch(self) -> None:
+        if self._snapshots:
+            epoch = self._snapshots.new_epoch()
+            self._sender = Sender(
+                self._capture, self._open_log, epoch, self._interval, self._totals, self._errors
+            )
+
+    def _due(self) -> _Due:
+        now, sender, published = time.monotonic(), self._sender, self._published
+        if sender is None:
+            return _Due.NOTHING
+        if now >= self._repair_at and not (self._writer and self._writer.is_alive()):
+            stranded = sender.failure or Position(sender.epoch, sender.lost) > published
+            stale = now >= self._snapshot_at and (
+                sender.sequence > published.sequence or self._capture.has_changes
+            )
+            if (
+                stranded
+                or stale
+                or self._totals.bytes > self._published_bytes + self._max_log_bytes
+            ):
+                return _Due.SNAPSHOT
+        return _Due.PARAMETERS if now >= self._parameters_at else _Due.NOTHING
+
+    def _agree_on_due(self) -> _Due:
+        """Clocks differ, so the first process decides, and says in how many steps it next will."""
+        if self._steps_to_skip:
+            self._steps_to_skip -= 1
+            return _Due.NOTHING
+        now, (then, steps) = time.monotonic(), self._last_agreement
+        steps = int(steps * self._parameter_interval / 4 / max(now - then, 1e-6))
+        due, steps = processes.numbers_of_first(
+            self._due(), np.clip(steps, 1, _MAX_STEPS_BETWEEN_AGREEMENTS)
+        )
+        self._steps_to_skip, self._last_agreement = steps - 1, (now, steps)
+        return _Due(due)
+
+    def _observe(self, model: Any) -> Any:
+        self._model = model
+        if callable(model) and not isinstance(model, nnx.Module):
+            model = model()
+        if isinstance(model, nnx.State):
+            model = nnx.merge(self._graph, model)
+        self._capture.observe(model, self._publisher.parameters(model))
+        self._parameters_at = time.monotonic() + self._parameter_interval
+        return model
+
+    def _freeze(self, model: Any) -> Callable[[], Path]:
+        """Takes a snapshot's contents and position. What it returns writes them."""
+        started, model = time.monotonic(), self._observe(model)
+        position, ahead = self._sender.mark() if self._sender else (self._published, False)
+        failed, number = processes.numbers_of_first(
+            bool(self._sender and self._sender.failure),
+            self._snapshots.next_number() if self._snapshots else 0,
+        )
+        if failed:
+            if self._sender:
+                self._errors.note(f"{self._sender.failure}: starting a new epoch")
+                self._sender.stop()
+            self._capture.reset(model, self._publisher.parameters(model))
+            self._open_epoch()
+            position, ahead = self._sender.mark() if self._sender else (self._published, False)
+        stream = artifact.Stream(position, ahead, self._log_name, time.time())
+        path, frozen = artifact.snapshot_path(self.run, number), self._publisher.freeze(model)
+        return functools.partial(self._write, path, frozen, stream, started, self._totals.bytes)
+
+    def _write(
+        self, path: Path, frozen: Frozen, stream: artifact.Stream, started: float, log_bytes: int
+    ) -> Path:
+        try:
+            self._publisher.write(path, frozen, stream)
+        finally:
+            now = time.monotonic()
+            self._repair_at = now + max(_REPAIR_SECONDS, now - started)
+        rest = _SNAPSHOT_REST * (now - started) if self._num_snapshots else 0  # The first compiles.
+        self._snapshot_at = now + max(self._snapshot_interval, rest)
+        self._repair_at = min(self._repair_at, self._snapshot_at)
+        self._published, self._published_bytes = stream.position, log_bytes
+        self._num_snapshots, self._published_at = self._num_snapshots + 1, started
+        if self._snapshots and self._sender:
+            self._sender.prune(*self._snapshots.added(path, stream.position))
+        return path
+
+    def _survive(self, write: Callable[[], Path]) -> None:
+        try:
+            write()
+        except Exception as error:  # Such as a full disk. It stays due, and so is tried again.
+            self._errors.note(error)
+
+    def _stop_threads(self) -> None:
+        if self._writer:
+            self._writer.join()
+        if self._sender:
+            self._sender.stop(_CLOSING_SECONDS)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RuntimeError("this Streamer is closed")
+
+
+def _locate(run: Path, stream: str | Path | None) -> tuple[str | Path, str]:
+    """Where the log is, and how snapshots name that place."""
+    if stream is None:
+        return run / LOG, LOG
+    if logs.is_url(stream):
+        return stream, logs.without_password(str(stream))
+    return Path(stream).resolve(), str(Path(stream).resolve())
