@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jmemlayer.storage.folders import FormatError, blaming
+from jmemlayer.storage.folders import FormatError, reporting_damage
 from jmemlayer.table.spec import TableSpec
 
 MAGIC, VERSION = b"JMLD", 1
@@ -112,7 +112,7 @@ def decode(data: bytes) -> tuple[Position, Delta]:
             offset += arrays[name].nbytes
         return arrays
 
-    with blaming(f"message {sequence}"):
+    with reporting_damage(f"message {sequence}"):
         index = json.loads(data[_HEADER.size : offset])
         tables = {path: _rows(read(listed)) for path, listed in index["tables"].items()}
         delta = Delta(Channel(channel), tables, read(index["parameters"]), changed_at)

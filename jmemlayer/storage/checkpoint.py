@@ -1,7 +1,6 @@
 """Saves and restores one table."""
 
 import logging
-import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jmemlayer.kernels import Implementation
-from jmemlayer.storage import folders, processes
+from jmemlayer.storage import folders, numbered, processes
 from jmemlayer.table import allocation, rehashing
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
@@ -32,17 +31,13 @@ def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
     if not isinstance(table, Table):
         raise TypeError(f"expected a Table, such as layer.table, not {type(table).__name__}")
     folder, earlier = Path(path), _generations(path)
-    if folder.is_file() or set(folder.glob("[!.]*")) - set(earlier.values()):
+    if folder.is_file() or set(folder.glob("[!.]*")) - set(earlier):
         raise FileExistsError(f"{path} holds something other than a table")
     if earlier and not overwrite:
         raise FileExistsError(f"{path} already holds a table: pass overwrite=True to replace it")
-    target, spec = folder / str(max(earlier, default=-1) + 1), table.spec
+    target, spec = folder / str(numbered.next_number(folder)), table.spec
     folders.write(target, FORMAT, VERSION, spec.to_json(), table.arrays, spec.block_rows)
-    if processes.is_first():
-        for generation in earlier.values():
-            # Hidden first, so that an interruption leaves no half of a table.
-            shutil.rmtree(generation.rename(folder / f".{generation.name}.old"))
-    processes.synchronize("saved")
+    processes.from_first(lambda: numbered.keep_newest(folder, 1))
 
 
 def save_in_background(path: str | Path, table: Table, *, overwrite: bool = False) -> Future[None]:
@@ -82,11 +77,11 @@ def restore(
     """
     generations = _generations(path)
     if not generations:
-        if any(Path(path).glob("[0-9]*")):
+        if numbered.folders(Path(path)):
             raise folders.FormatError(f"{path} is damaged: it has no {folders.MANIFEST}")
         raise FileNotFoundError(f"{path} holds no saved table")
-    folder = folders.Folder(generations[max(generations)], FORMAT, VERSION)
-    with folders.blaming(path):
+    folder = folders.Folder(generations[-1], FORMAT, VERSION)
+    with folders.reporting_damage(path):
         spec = TableSpec.from_json(folder.about)
     spec = spec.placed(implementation, mesh, axes)
     allocation.check_fits(spec)
@@ -99,7 +94,6 @@ def restore(
     return rehashing.resize(table, capacity, drop_oldest=drop_oldest)
 
 
-def _generations(path: str | Path) -> dict[int, Path]:
-    """The numbered folders of `path`. There are two only if a save was interrupted."""
-    found = (manifest.parent for manifest in Path(path).glob(f"*/{folders.MANIFEST}"))
-    return {int(folder.name): folder for folder in found if folder.name.isdecimal()}
+def _generations(path: str | Path) -> list[Path]:
+    """The tables in `path`. There are two only if a save was interrupted."""
+    return [found for found in numbered.folders(Path(path)) if (found / folders.MANIFEST).exists()]

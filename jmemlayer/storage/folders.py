@@ -101,7 +101,7 @@ class Folder:
         self.path = Path(path).resolve()
         if not self.path.exists():
             raise FileNotFoundError(f"{path} does not exist")
-        with blaming(path):
+        with reporting_damage(path):
             with (self.path / MANIFEST).open("rb") as file:
                 manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
             if manifest["format"] != kind:
@@ -116,7 +116,7 @@ class Folder:
         self.about, self._arrays, self._files, self._sizes = content.values()
 
     def read_file(self, name: str) -> bytes:
-        with blaming(self.path):
+        with reporting_damage(self.path):
             data = (self.path / name).read_bytes()
             self._verify(name, zlib.crc32(data) == self._files[name])
         return data
@@ -141,7 +141,7 @@ class Folder:
             for name, like in wanted.items()
         }
         request = ocp.args.PyTreeRestore(dict(wanted), restore_args=targets, partial_restore=True)
-        with blaming(self.path), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as loader:
+        with reporting_damage(self.path), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as loader:
             for name, like in wanted.items():
                 self._check_fits(name, like)
             arrays = loader.restore(self.path / _CHECKPOINT, request)
@@ -155,7 +155,7 @@ class Folder:
 
     def read_blocks(self, name: str, rows: range) -> np.ndarray:
         """Some whole blocks of an array, on the host. orbax restores only whole arrays."""
-        with blaming(self.path):
+        with reporting_damage(self.path):
             array = self._stored[name][rows.start : rows.stop].read().result()
             size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
             for start in range(0, len(array), size):
@@ -166,7 +166,7 @@ class Folder:
     @property
     def most_rows(self) -> int:
         """Of any array. It bounds what a reader should allocate on the manifest's word."""
-        with blaming(self.path):
+        with reporting_damage(self.path):
             return max((array.shape[0] for array in self._stored.values() if array.ndim), default=0)
 
     @functools.cached_property
@@ -205,7 +205,7 @@ class Folder:
 
 
 @contextlib.contextmanager
-def blaming(path: str | Path) -> Iterator[None]:
+def reporting_damage(path: str | Path) -> Iterator[None]:
     """Turns whatever goes wrong while reading `path` into a `FormatError` that names it."""
     try:
         yield

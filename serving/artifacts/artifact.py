@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jmemlayer.deltas import logs
 from jmemlayer.deltas.message import Position
 from jmemlayer.kernels import Implementation
-from jmemlayer.storage import folders
+from jmemlayer.storage import folders, numbered
 from jmemlayer.table import allocation
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
@@ -129,7 +129,7 @@ class Artifact:
     def __init__(self, path: str | Path) -> None:
         self.folder = folders.Folder(path, FORMAT, VERSION)
         self.path = self.folder.path
-        with folders.blaming(path):
+        with folders.reporting_damage(path):
             self.manifest = Manifest.from_json(self.folder.about)
             stream = self.folder.about.get("stream")
             self.stream = Stream.from_json(stream) if stream else None
@@ -143,7 +143,7 @@ class Artifact:
 
     def function(self, name: str) -> export.Exported:
         data = self.folder.read_file(name)
-        with folders.blaming(self.path):
+        with folders.reporting_damage(self.path):
             return export.deserialize(bytearray(data))
 
     def load(
@@ -186,8 +186,7 @@ def table_key(index: int, column: str) -> str:
 
 def snapshots(run: str | Path) -> list[Path]:
     """The artifacts of a training run, oldest first."""
-    found = [path for path in (Path(run) / SNAPSHOTS).glob("*") if path.name.isdecimal()]
-    return sorted(found, key=lambda path: int(path.name))
+    return numbered.folders(Path(run) / SNAPSHOTS)
 
 
 def find(path: str | Path) -> Path:

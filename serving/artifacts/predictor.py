@@ -45,7 +45,7 @@ class Predictor:
         self.path, self.manifest = source.path, source.manifest
         names = [*map(artifact.keys_file, range(self.manifest.num_stages)), artifact.SCORE]
         functions = [source.function(name) for name in names]
-        with folders.blaming(self.path):
+        with folders.reporting_damage(self.path):
             check_stages(self.manifest, [function.call for function in functions])
         # `apply` donates the tables' arrays: other threads use `reading()`, not these.
         self.parameters, self.tables = source.load(implementation, mesh)
@@ -115,7 +115,7 @@ class Predictor:
         """How raw columns become inputs, if the model was published with that."""
         from jmemlayer.serving.encoding.features import Encoding
 
-        with folders.blaming(self.path):
+        with folders.reporting_damage(self.path):
             stored = self.manifest.encoding
             return None if stored is None else Encoding.from_json(stored)
 

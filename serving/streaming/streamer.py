@@ -27,7 +27,7 @@ from jmemlayer.deltas.taps import Record
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.artifacts.publishing import Frozen, Publisher
 from jmemlayer.serving.encoding.features import Encoding
-from jmemlayer.serving.streaming.snapshots import RunInUseError, Snapshots
+from jmemlayer.serving.streaming.snapshots import Snapshots, lock
 from jmemlayer.storage import processes
 from jmemlayer.table.geometry import check_count
 
@@ -121,7 +121,8 @@ class Streamer:
         self._steps_to_skip, self._last_agreement = 0, (time.monotonic(), 1)
         self._model, self._closed = model, False
         with contextlib.ExitStack() as undo:
-            self._snapshots = self._lock_run(keep, undo)
+            undo.enter_context(lock(self.run))
+            self._snapshots = Snapshots(self.run, keep) if processes.is_first() else None
             self._capture = Capture(model, specs, self._publisher.parameters(model))
             undo.callback(self._capture.close)
             undo.callback(self._stop_threads)
@@ -220,17 +221,6 @@ class Streamer:
                 f" {MAX_PARAMETER_BYTES:,} can be streamed. Keep embeddings in a jml.HashEmbedding."
             )
         return size / _PARAMETER_BYTES_PER_SECOND
-
-    def _lock_run(self, keep: int, undo: contextlib.ExitStack) -> Snapshots | None:
-        snapshots = None
-        try:
-            if processes.is_first():
-                snapshots = undo.enter_context(contextlib.closing(Snapshots(self.run, keep)))
-        finally:
-            (locked,) = processes.numbers_of_first(snapshots is not None)
-        if not locked:
-            raise RunInUseError(f"the first process could not lock {self.run}")
-        return snapshots
 
     def _open_epoch(self) -> None:
         if self._snapshots:

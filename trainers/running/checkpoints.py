@@ -28,7 +28,7 @@ class Checkpoint:
     def newest(cls, run: RunFolder) -> "Checkpoint | None":
         for path in _saved(run)[-1:]:
             folder = folders.Folder(path, FORMAT, VERSION)
-            with folders.blaming(path):
+            with folders.reporting_damage(path):
                 template = Template.from_json(folder.about)
                 for name, slots in vars(template.capacities).items():
                     check_count(name, slots, folder.most_rows, least=name != "user_memory")

@@ -52,7 +52,7 @@ class RunFolder:
         """Refuses flags or data other than those with which the run began."""
         if not self.identity.exists():
             return
-        with folders.blaming(self.identity):
+        with folders.reporting_damage(self.identity):
             stored = json.loads(self.identity.read_text())
             if stored["format_version"] != FORMAT_VERSION:
                 raise folders.FormatError(f"{self.identity} is from another version of jmemlayer")
