@@ -2,7 +2,7 @@
 
 A *body* is `body(frame, start, stop)`, which handles some entries of a call. The call's first
 argument is its int32 *plan*: the body's number, the entries, the entries in a chunk, and then the
-body's own settings. Offsets count 64-bit words in `xla/ffi/api/c_api.h`.
+body's own settings.
 """
 
 import ctypes
@@ -17,6 +17,7 @@ import numpy as np
 from llvmlite import binding
 from numba import types
 
+from jmemlayer.jax_internals import ffi_layout as layout
 from jmemlayer.kernels.numba.intrinsics import (
     atomic_add,
     call,
@@ -27,13 +28,6 @@ from jmemlayer.kernels.numba.intrinsics import (
 )
 
 Body = Callable[[int, int, int], None]
-
-ARGUMENT, RESULT = 9, 14  # XLA_FFI_CallFrame.args.args and .rets.rets
-_API, _CONTEXT = 2, 3  # Also in the frame.
-_DESTROY_ERROR, _SCHEDULE, _NUM_THREADS = 8, 17, 18  # In XLA_FFI_Api.
-# The version whose layout these offsets follow. XLA refuses a handler that it cannot serve.
-_API_MAJOR, _API_MINOR = 0, 3
-_METADATA_EXTENSION = 1
 
 _BODY, _ENTRIES, _CHUNK, _SETTINGS = range(4)
 _CHUNK_NANOSECONDS = 12_000
@@ -89,17 +83,17 @@ def _word(address: int, index: int) -> Any:
 @inlined
 def data(frame: int, side: int, index: int) -> Any:
     """The address of an argument or a result."""
-    return _word(_word(_word(frame, side), index), 3)
+    return _word(_word(_word(frame, side), index), layout.DATA)
 
 
 @inlined
 def dimension(frame: int, side: int, index: int, axis: int) -> Any:
-    return _word(_word(_word(_word(frame, side), index), 5), axis)
+    return _word(_word(_word(_word(frame, side), index), layout.DIMENSIONS), axis)
 
 
 @inlined
 def _planned(frame: int, index: int) -> Any:
-    return np.int64(load(np.int32, data(frame, ARGUMENT, 0), index))
+    return np.int64(load(np.int32, data(frame, layout.ARGUMENT, 0), index))
 
 
 @inlined
@@ -138,29 +132,30 @@ def _help(job: int) -> None:
 
 
 @inlined
-def _ask(job: int, function: int, words: int) -> bool:
+def _ask(job: int, function: int, last_field: int) -> bool:
     """Calls XLA with the job's request, whose own fields the caller has set."""
     frame, request = _word(job, _FRAME), job + 8 * _REQUEST
-    store(request, 0, np.int64(8 * words))
-    store(request, 2, _word(frame, _CONTEXT))
-    error = call(_word(_word(frame, _API), function), (request,))
+    store(request, 0, np.int64(8 * (last_field + 1)))
+    store(request, layout.REQUEST_CONTEXT, _word(frame, layout.CONTEXT))
+    error = call(_word(_word(frame, layout.API), function), (request,))
     if error:  # There is no thread pool.
-        store(request, 0, np.int64(8 * 3))
-        store(request, 2, error)
-        call(_word(_word(frame, _API), _DESTROY_ERROR), (request,))
+        store(request, 0, np.int64(8 * (layout.ERROR + 1)))
+        store(request, layout.ERROR, error)
+        call(_word(_word(frame, layout.API), layout.DESTROY_ERROR), (request,))
     return error == 0
 
 
 @inlined
 def _run_together(job: int, most_threads: int) -> None:
     request = job + 8 * _REQUEST
-    store(request, 3, request + 8 * 4)
-    threads = min(most_threads, _word(request, 4)) if _ask(job, _NUM_THREADS, 4) else 1
+    store(request, layout.THREAD_COUNT, job + 8 * _USERS)  # XLA writes its answer there.
+    has_pool = _ask(job, layout.NUM_THREADS, layout.THREAD_COUNT)
+    threads = min(most_threads, _word(job, _USERS)) if has_pool else 1
     store(job, _USERS, np.int64(max(threads, 1)))
-    store(request, 3, _word(symbol_address("jmemlayer_functions"), _MAX_BODIES))
-    store(request, 4, job)
+    store(request, layout.TASK, _word(symbol_address("jmemlayer_functions"), _MAX_BODIES))
+    store(request, layout.TASK_DATA, job)
     for _ in range(threads - 1):
-        if not _ask(job, _SCHEDULE, 5):
+        if not _ask(job, layout.SCHEDULE, layout.TASK_DATA):
             _leave(job)
     # It waits only for chunks that are running, so a busy pool delays nothing.
     _work(job)
@@ -170,9 +165,13 @@ def _run_together(job: int, most_threads: int) -> None:
 
 
 def _handle(frame: int) -> int:
-    extension = _word(frame, 1)
-    if extension and load(np.int32, extension, 2) == _METADATA_EXTENSION:
-        store(_word(extension, 3), 3, np.int64(_API_MAJOR | _API_MINOR << 32))
+    extension = _word(frame, layout.EXTENSION)
+    if (
+        extension
+        and load(np.int32, extension, 2 * layout.EXTENSION_TYPE) == layout.METADATA_EXTENSION
+    ):
+        version = np.int64(layout.API_MAJOR | layout.API_MINOR << 32)
+        store(_word(extension, layout.METADATA), layout.VERSION, version)
         return 0
     entries, chunk = _planned(frame, _ENTRIES), _planned(frame, _CHUNK)
     most_threads = entries // (chunk * _CHUNKS_PER_THREAD)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.kernels.numba.ffi import ARGUMENT, RESULT, data, dimension, setting
+from jmemlayer.jax_internals.ffi_layout import ARGUMENT, RESULT
+from jmemlayer.kernels.numba.ffi import data, dimension, setting
 from jmemlayer.kernels.numba.intrinsics import (
     CACHE_LINE,
     TAG_LANES,
