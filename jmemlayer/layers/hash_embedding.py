@@ -12,6 +12,7 @@ from jax.extend.core import find_top_trace
 from jmemlayer.jax_internals.audit import DroppedWriteError
 from jmemlayer.kernels import hashing
 from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
+from jmemlayer.layers.pooling import Lists, Pooling
 from jmemlayer.layers.table_layer import TableLayer
 from jmemlayer.table import batches
 from jmemlayer.table.geometry import check_count
@@ -82,7 +83,9 @@ class HashEmbedding(TableLayer):
         ids: Int64,
         mask: Array | None = None,
         *,
-        pooling: Literal["sum", "mean"] | None = None,
+        weights: Array | None = None,
+        offsets: Array | None = None,
+        pooling: Pooling = None,
         feature: str | None = None,
     ) -> Array:
         """Each ID's row. In a training step a new ID gets its initial row; elsewhere, zeros.
@@ -90,17 +93,17 @@ class HashEmbedding(TableLayer):
         Args:
             ids: Of any shape.
             mask: False for padding, which gives zeros and is not trained.
-            pooling: Combines the rows along the last axis of `ids`. An empty list gives zeros.
+            weights: A factor for each ID's row. It is differentiable.
+            offsets: Cuts flat `ids` into jagged lists: list `i` is `ids[offsets[i]:offsets[i+1]]`.
+                IDs beyond the last offset are padding.
+            pooling: Combines the rows of each list: along the last axis of `ids`, or by `offsets`.
+                "mean" divides by the sum of the weights. An empty list gives zeros.
             feature: Whose lifetime applies, if the `TTL` has several.
         """
-        if pooling not in ("sum", "mean", None):
-            raise ValueError(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
         ids = Int64(batches.make_keys(ids))
-        if pooling and not ids.ndim:
-            raise ValueError("pooling needs a list of IDs, not a scalar")
-        mask = batches.make_mask(mask, ids.shape)
+        lists = Lists.of(ids.shape, mask, weights, offsets, pooling)
         if self.purpose == "gradient":
-            rows = self._trainable_rows(ids, mask, feature)
+            rows = self._trainable_rows(ids, lists.mask, feature)
         elif self.purpose is None and not self.deterministic and _under_autodiff():
             raise DroppedWriteError(
                 "this HashEmbedding would never be trained. Use jml.value_and_grad, with the model"
@@ -108,13 +111,7 @@ class HashEmbedding(TableLayer):
             )
         else:
             rows = self.read(ids).rows
-        mask = jnp.ones(ids.shape, bool) if mask is None else mask
-        rows = jnp.where(mask[..., None], rows, 0)
-        if pooling is None:
-            return rows
-        if pooling == "sum":
-            return rows.sum(axis=-2)
-        return rows.sum(axis=-2) / jnp.maximum(mask.sum(-1, keepdims=True), 1).astype(rows.dtype)
+        return lists.pool(rows)
 
     def _trainable_rows(self, ids: Int64, mask: Array | None, feature: str | None) -> Array:
         assert isinstance(self.rule, Descent)

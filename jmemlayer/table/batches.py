@@ -42,12 +42,12 @@ def make_batch(
     check_writable(spec)
     keys = make_keys(ids)
     shape = keys.shape[:-1]
-    rows = _expect_shape("rows", _as_array(rows), (*shape, spec.dim))
+    rows = expect_shape("rows", _as_array(rows), (*shape, spec.dim))
     if jnp.issubdtype(rows.dtype, jnp.complexfloating):
         raise TypeError(f"rows must be real numbers, not {rows.dtype}")
     values = {"rows": rows}
     if features is not None:
-        words = _expect_shape(
+        words = expect_shape(
             "features", as_int64(features, "features"), (*shape, spec.num_features)
         ).words
         values |= {"features": words} if spec.num_features else {}
@@ -73,7 +73,7 @@ def make_keys(ids: Any) -> Array:
 def make_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
     if mask is None:
         return None
-    mask = _expect_shape("mask", _as_array(mask), shape)
+    mask = expect_shape("mask", _as_array(mask), shape)
     if mask.dtype != bool and mask.size:
         raise TypeError(f"mask must be bool, not {mask.dtype}")
     return mask.astype(bool)
@@ -128,7 +128,7 @@ def _as_array(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 
-def _expect_shape(name: str, array: Any, shape: tuple[int, ...]) -> Any:
+def expect_shape(name: str, array: Any, shape: tuple[int, ...]) -> Any:
     if array.shape != shape:
         raise ValueError(
             f"{name} must have shape {shape} for these IDs and this table, not {array.shape}"

@@ -1,0 +1,88 @@
+"""Combines the rows of lists of IDs, whether the lists are padded or jagged."""
+
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmemlayer.table import batches
+
+Pooling = Literal["sum", "mean"] | None
+
+
+class Lists(NamedTuple):
+    """How some IDs form lists. Each array has the shape of the IDs."""
+
+    pooling: Pooling
+    mask: Array | None
+    weights: Array | None
+    owners: Array | None  # For jagged lists, the one that each ID belongs to.
+    count: Any  # The number of jagged lists.
+
+    @classmethod
+    def of(
+        cls, shape: tuple[int, ...], mask: Any, weights: Any, offsets: Any, pooling: Pooling
+    ) -> "Lists":
+        """Checks the arguments of `HashEmbedding.__call__` for IDs of `shape`."""
+        if pooling not in ("sum", "mean", None):
+            raise ValueError(f"pooling must be 'sum', 'mean' or None, not {pooling!r}")
+        if pooling and not shape:
+            raise ValueError("pooling needs a list of IDs, not a scalar")
+        mask = batches.make_mask(mask, shape)
+        if weights is not None:
+            weights = batches.expect_shape("weights", jnp.asarray(weights, jnp.float32), shape)
+        if offsets is None:
+            return cls(pooling, mask, weights, None, 0)
+        if pooling is None or len(shape) != 1:
+            raise ValueError(
+                f"offsets= needs flat IDs and pooling='sum' or 'mean', not IDs of shape {shape}"
+                f" and pooling={pooling!r}"
+            )
+        offsets = check_offsets(offsets, shape[0])
+        count = offsets.shape[0] - 1
+        owners = jnp.zeros(shape, jnp.int32).at[offsets].add(1, mode="drop").cumsum() - 1
+        listed = (owners >= 0) & (owners < count)
+        return cls(pooling, listed if mask is None else listed & mask, weights, owners, count)
+
+    def pool(self, rows: Array) -> Array:
+        """One row for each list; or without pooling, for each ID."""
+        dtype, weights = rows.dtype, self.weights
+        mask = jnp.ones(rows.shape[:-1], bool) if self.mask is None else self.mask
+        rows = jnp.where(mask[..., None], rows, 0)
+        if weights is not None:
+            weights = jnp.where(mask, weights, 0)
+            rows = rows * weights[..., None]
+        if self.pooling:
+            rows = self._sum(rows)
+        if self.pooling == "mean":
+            total = self._sum((mask if weights is None else weights)[..., None])
+            rows = rows / jnp.where(total == 0, 1, total)
+        return rows.astype(dtype)
+
+    def _sum(self, rows: Array) -> Array:
+        rows = rows.astype(jnp.float32)
+        if self.owners is None:
+            return rows.sum(axis=-2)
+        sums = jnp.zeros((self.count, rows.shape[-1]), jnp.float32).at[self.owners]
+        return sums.add(rows, mode="drop", wrap_negative_indices=False)
+
+
+def check_offsets(offsets: Any, num_ids: Any) -> Any:
+    """`offsets` as an array. Their values are checked too, unless they are traced."""
+    traced = isinstance(offsets, jax.core.Tracer)
+    offsets = offsets if traced else np.asarray(offsets)
+    if offsets.ndim != 1 or offsets.shape[0] == 0 or offsets.dtype.kind not in "iu":
+        raise ValueError(
+            "offsets must be a flat array of integers, one more than there are lists, not"
+            f" {offsets.dtype}{list(offsets.shape)}"
+        )
+    if not traced and (
+        offsets[0] != 0 or (offsets[1:] < offsets[:-1]).any() or offsets[-1] > num_ids
+    ):
+        raise ValueError(
+            f"offsets must start at 0, never fall, and end at no more than the {num_ids} IDs, as"
+            " [0, 2, 2, 5] does for lists of 2, 0 and 3 IDs"
+        )
+    return offsets
