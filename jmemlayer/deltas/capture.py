@@ -13,17 +13,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
 
-from jmemlayer.deltas.coalescing import History, PendingRows
+from jmemlayer.deltas.coalescing import PendingRows
+from jmemlayer.deltas.history import History, fingerprints
 from jmemlayer.deltas.message import Channel, Delta, Rows
 from jmemlayer.deltas.taps import Record, Tap
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.storage import processes
-from jmemlayer.table.spec import WRITES
+from jmemlayer.table.spec import SIZE, WRITES
+from jmemlayer.table.table import Table
 
 ROW_BYTES_PER_DELTA = 2**25  # A longer backlog is divided, so that no request waits long for it.
 _MAX_QUEUED_BYTES = 2**27
 
 _copy = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree))
+
+
+class TableChangedError(ValueError):
+    """A table has another capacity or dtype than the one from which deltas started."""
 
 
 class _Observation(NamedTuple):
@@ -34,8 +40,8 @@ class _Observation(NamedTuple):
 class Capture:
     """Sets the `on_change` of a model's layers, so create it before `nnx.split`.
 
-    Under `jax.distributed`, every process calls the constructor, `add`, `observe` and `reset`
-    together, and only the first has anything to cut. The other methods suit any thread.
+    Under `jax.distributed`, every process calls the constructor, `add`, `observe`, `audit` and
+    `reset` together, and only the first has anything to cut. The other methods suit any thread.
 
     Args:
         model: Deltas start from its present state.
@@ -54,12 +60,12 @@ class Capture:
         self._layers = {
             path: layer
             for path, layer in table_layers(model).items()
-            if (tables is None or path in tables) and not layer.spec.frozen
+            if tables is None or path in tables
         }
         for path, layer in self._layers.items():
             if layer.on_change is not None:
                 raise RuntimeError(f"{path!r} is already streamed: close that Streamer first")
-        self._taps = {p: Tap(p, layer.spec, self._enqueue) for p, layer in self._layers.items()}
+        self._replaced: dict[str, str] = {}  # The tables that changed in other ways, and how.
         self._clock, self._keeps = clock, processes.is_first()
         self._lock = threading.RLock()  # Never taken by a callback: its holder may await a step.
         self._queue: collections.deque[tuple[float, int, Any]] = collections.deque()
@@ -68,7 +74,7 @@ class Capture:
         self._parameters_since = 0.0
         self.reset(model, parameters)
         for path, layer in self._layers.items():
-            layer.on_change = self._taps[path]
+            layer.on_change = Tap(path, self._enqueue, self._note_replaced)
 
     def add(self, changes: Iterable[Record]) -> None:
         """Takes what a step gathered with `collect`. It does not wait for the step."""
@@ -80,7 +86,29 @@ class Capture:
     def observe(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
         """Copies dense `parameters` for the next cut, and checks that no write went unseen."""
         # The next step may donate the model's own arrays.
-        self._enqueue(_copy(_Observation(self._counters(model), dict(parameters or {}))))
+        tables = self._tables(model)
+        self._enqueue(_copy(_Observation(_counters(tables), dict(parameters or {}))))
+        for path, table in tables.items():
+            old, new = self._pending[path].spec, table.spec
+            if (old.geometry, old.dtype) != (new.geometry, new.dtype):
+                self._note_replaced(path)
+                raise TableChangedError(
+                    f"the table {path!r} changed its capacity or dtype: publish the model again,"
+                    " and reset the Capture"
+                )
+
+    def audit(self, model: Any) -> None:
+        """Checks that the changes so far add up to the tables, which it reads whole.
+
+        It finds what `observe` cannot: other contents under the same counters, as after restoring
+        another run's checkpoint of the same step. It waits for the last step.
+        """
+        found = _fingerprints(self._tables(model))
+        with self._lock:
+            self.coalesce()
+            for path, pending in self._pending.items():
+                if self._keeps and not np.array_equal(found[path], pending.fingerprints):
+                    self._replaced.setdefault(path, "differs from the changes that were captured")
 
     def coalesce(self, wait: bool = True) -> None:
         """Merges what is queued. Without `wait`, it leaves what the device has yet to compute."""
@@ -89,8 +117,8 @@ class Capture:
             if self._expected:
                 self._drain(wait)  # Callbacks may be queued behind an observation of their step.
             while self._expected and self._expected[0][0] <= self._drained:
-                _, history, writes, seen_before = self._expected.popleft()
-                history.expect(writes, seen_before)
+                _, history, revision, seen_before = self._expected.popleft()
+                history.expect(revision, seen_before)
 
     def cut(self, wait: bool = True) -> list[Delta]:
         """The changes since the last cut, in deltas to be applied in order.
@@ -116,15 +144,20 @@ class Capture:
 
     def reset(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
         """Forgets all changes. Deltas start again from this state."""
-        present = _Observation(self._counters(model), dict(parameters or {}))
+        tables = self._tables(model)
+        present = _Observation(_counters(tables), dict(parameters or {}))
         counters, values = jax.tree.map(np.array, _addressable(present))
+        prints = _fingerprints(tables)
         with self._lock:
             self._queue.clear()
             self._drained_bytes = self._queued_bytes
             self._pending = {
-                path: PendingRows(tap.spec, int(counters[path][WRITES]))
-                for path, tap in self._taps.items()
+                path: PendingRows(
+                    table.spec, History(*_writes_and_size(counters[path])), prints[path]
+                )
+                for path, table in tables.items()
             }
+            self._replaced.clear()
             self._parameters: dict[str, np.ndarray] = values
             self._changed.clear()
             self._since: dict[Channel, float] = {}
@@ -153,14 +186,18 @@ class Capture:
     @property
     def broken(self) -> str | None:
         """Why deltas no longer add up to the model, if so. A replica then needs a snapshot."""
-        causes = ((path, pending.history.broken) for path, pending in self._pending.items())
+        causes = (
+            (path, pending.history.broken or self._replaced.get(path))
+            for path, pending in self._pending.items()
+        )
         return next((f"the table {path!r} {cause}" for path, cause in causes if cause), None)
 
-    def _counters(self, model: Any) -> dict[str, Any]:
+    def _tables(self, model: Any) -> dict[str, Table]:
         layers = table_layers(model)
-        for path, tap in self._taps.items():
-            tap.check(layers[path].table)
-        return {p: layers[p].table.arrays[tap.spec.counters_name] for p, tap in self._taps.items()}
+        return {path: layers[path].table for path in self._layers}
+
+    def _note_replaced(self, path: str) -> None:
+        self._replaced[path] = "was replaced"
 
     def _channel(self, path: str) -> Channel:
         return Channel.PARAMETERS if self._layers[path].rule.sums else Channel.CACHE
@@ -194,10 +231,10 @@ class Capture:
             self._note_parameters(item.parameters, at)
             for path, counters in item.counters.items():
                 history = self._pending[path].history
-                writes = history.unwrap(int(np.asarray(counters)[WRITES]))
+                revision = history.revision(*_writes_and_size(counters))
                 # Those steps have ended, so all that they hand over is in the queue by now.
                 due = self._drained + len(self._queue)
-                self._expected.append((due, history, writes, history.newest))
+                self._expected.append((due, history, revision, history.newest))
         merge()
 
     def _note_parameters(self, parameters: Mapping[str, Any], at: float) -> None:
@@ -207,6 +244,19 @@ class Capture:
             value, known = np.asarray(array), self._parameters.get(name)
             if known is None or known.tobytes() != value.tobytes():
                 self._parameters[name], self._changed[name] = value, None
+
+
+def _counters(tables: Mapping[str, Table]) -> dict[str, Any]:
+    return {path: table.arrays[table.spec.counters_name] for path, table in tables.items()}
+
+
+def _writes_and_size(counters: Any) -> list[int]:
+    return np.asarray(counters)[[WRITES, SIZE]].tolist()
+
+
+def _fingerprints(tables: Mapping[str, Table]) -> dict[str, np.ndarray]:
+    found = _addressable({path: fingerprints(table.arrays) for path, table in tables.items()})
+    return {path: np.array(found[path])[: table.capacity] for path, table in tables.items()}
 
 
 def _is_ready(array: Any) -> bool:

@@ -16,11 +16,14 @@ from jax.extend.core import find_top_trace
 from jax.sharding import PartitionSpec
 
 from jmemlayer.jax_internals.callback import hand_over
+from jmemlayer.layers.table_layer import Change
 from jmemlayer.table import routing
-from jmemlayer.table.spec import WRITES, Placement, TableSpec
+from jmemlayer.table.spec import SIZE, WRITES, Placement
 from jmemlayer.table.table import Table
 
-SLOT, WRITE, TAG, KEY, FEATURES = 0, 1, 2, slice(3, 5), slice(5, None)  # In `Record.words`.
+# The columns of `Record.words`. BEFORE and AFTER each hold the table's writes and its size.
+SLOT, BEFORE, AFTER, TAG = 0, slice(1, 3), slice(3, 5), 5
+KEY, FEATURES = slice(6, 8), slice(8, None)
 
 _collecting: contextvars.ContextVar[tuple[Any, list[Record]] | None] = contextvars.ContextVar(
     "collecting", default=None
@@ -32,7 +35,7 @@ _collecting: contextvars.ContextVar[tuple[Any, list[Record]] | None] = contextva
 class Record:
     """The slots that one commit or deletion changed, among padding. A `scan` adds leading axes."""
 
-    words: Any  # uint32[n, 5 + 2 * num_features]: few arrays make a cheap hand-over.
+    words: Any  # uint32[n, 8 + 2 * num_features]: few arrays make a cheap hand-over.
     rows: Any  # [n, dim], not yet quantised.
     path: str = dataclasses.field(metadata={"static": True})
 
@@ -54,47 +57,52 @@ def collect() -> Iterator[list[Record]]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tap:
-    """A layer's `on_change`. `enqueue` must neither wait nor raise."""
+    """A layer's `on_change`. `enqueue` and `note_replaced` must neither wait nor raise."""
 
     path: str
-    spec: TableSpec
     enqueue: Callable[[Record], None]
+    note_replaced: Callable[[str], None]
 
-    def __call__(self, table: Table, slots: Array) -> None:
-        self.check(table)
+    def __call__(self, table: Table, change: Change | None) -> None:
+        placement, counters = table.spec.placement, table.arrays[table.spec.counters_name]
+        if change is None:
+            _call(lambda _: self.note_replaced(self.path), placement, counters)
+            return
+        slots = change.slots.reshape(-1)
         if not slots.size:
             return
-        placement, counters = table.spec.placement, table.arrays[table.spec.counters_name]
-        words, rows = _pack(placement, slots, table.take(slots), counters)
+        words, rows = _pack(placement, slots, table.take(slots), (change.counters_before, counters))
         collecting = _collecting.get()
         # What an inner scan or jit computes cannot be returned from the outer function.
         if collecting and collecting[0] is find_top_trace(()):
             collecting[1].append(Record(words, rows, self.path))
-        elif isinstance(words, jax.core.Tracer):
-            hand_over(self._receive, words, rows, mesh=placement.mesh if placement else None)
         else:
-            self._receive(words, rows)
+            _call(self._receive, placement, words, rows)
 
     def _receive(self, words: Any, rows: Any) -> None:
         self.enqueue(Record(words, rows, self.path))
 
-    def check(self, table: Table) -> None:
-        if (table.spec.geometry, table.spec.dtype) != (self.spec.geometry, self.spec.dtype):
-            raise ValueError(
-                f"the table {self.path!r} changed its capacity or dtype while it was streamed:"
-                " close the Streamer, and create a new one"
-            )
+
+def _call(receive: Callable[..., None], placement: Placement | None, *arrays: Array) -> None:
+    """Calls `receive` now; or, while a step is traced, whenever that step runs."""
+    if isinstance(arrays[0], jax.core.Tracer):
+        hand_over(receive, *arrays, mesh=placement.mesh if placement else None)
+    else:
+        receive(*arrays)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _pack(
-    placement: Placement | None, slots: Array, entries: dict[str, Array], counters: Array
+    placement: Placement | None, slots: Array, entries: dict[str, Array], counters: Any
 ) -> tuple[Array, Array]:
-    def pack(slots: Array, entries: dict[str, Array], counters: Array) -> tuple[Any, Any]:
-        writes = jnp.broadcast_to(counters[WRITES], slots.shape)
+    def pack(slots: Array, entries: dict[str, Array], counters: Any) -> tuple[Any, Any]:
         columns = [
             slots,
-            writes,
+            *(
+                jnp.broadcast_to(c[index], slots.shape)
+                for c in counters
+                for index in (WRITES, SIZE)
+            ),
             *(entries[k] for k in ("tags", "keys", "features") if k in entries),
         ]
         words = jnp.concatenate([c.astype(jnp.uint32).reshape(len(slots), -1) for c in columns], 1)

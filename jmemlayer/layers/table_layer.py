@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,13 @@ class Ledger:
     scope: Scope = dataclasses.field(metadata={"static": True})
 
 
+class Change(NamedTuple):
+    """What a commit or a deletion did to a table."""
+
+    slots: Array  # Those that changed, among entries of -1.
+    counters_before: Array
+
+
 class TableLayer(nnx.Module):
     """The base of `MemoryLayer` and `HashEmbedding`. A forward pass never changes its table."""
 
@@ -65,8 +72,8 @@ class TableLayer(nnx.Module):
         whole = spec.abstract_arrays()[spec.counters_name].sharding
         self.last_commit = TableMetrics(jnp.zeros(len(Metrics._fields), jnp.float32, device=whole))
         self.ledger: _LedgerState | None = nnx.data(None)
-        # Called while a step is traced, with the new table and its changed slots among -1s.
-        self.on_change: Callable[[Table, Array], None] | None = nnx.static(None)
+        # Called while a step is traced, with the new table. `load` passes no `Change`.
+        self.on_change: Callable[[Table, Change | None], None] | None = nnx.static(None)
         self.deterministic = False  # Set by `eval()` and `train()`.
 
     def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
@@ -110,6 +117,8 @@ class TableLayer(nnx.Module):
         arrays = table.arrays | arrays
         self.spec = spec
         self.arrays = _as_variables({name: arrays[name] for name in spec.abstract_arrays()})
+        if self.on_change is not None:
+            self.on_change(self.table, None)
 
     def read(self, ids: Int64) -> Lookup:
         """What serving sees: each ID's stored row and features, or a miss. It has no gradient."""
@@ -127,14 +136,17 @@ class TableLayer(nnx.Module):
     def delete(self, ids: Int64, *, mask: Any = None, donate: bool = False) -> Array:
         """Frees the IDs' slots at once, and returns them; -1 for an absent ID."""
         self._check_idle("delete")
+        before = jnp.copy(self.table.arrays[self.spec.counters_name])  # It may be donated.
         table, slots = self.table.delete(ids, mask=mask, donate=donate)
-        self._changed(table, slots)
+        self._changed(table, Change(slots, before))
         return slots
 
     def commit(self, batch: batches.Batch, *, now: Any, after: Any) -> WriteReport:
         """Applies what a forward pass recorded."""
         table, report = self.table.update(batch, self.rule, now=now, after=after)
-        self._changed(table, report.changed_slots)
+        self._changed(
+            table, Change(report.changed_slots, self.table.arrays[self.spec.counters_name])
+        )
         self.set_metrics(report.metrics)
         return report
 
@@ -162,10 +174,10 @@ class TableLayer(nnx.Module):
         ledger.scope.recorded += 1
         return None if ledger.supplied is None else ledger.supplied[len(ledger.records)]
 
-    def _changed(self, table: Table, slots: Array) -> None:
+    def _changed(self, table: Table, change: Change) -> None:
         self._store(table)
         if self.on_change is not None:
-            self.on_change(table, slots.reshape(-1))
+            self.on_change(table, change)
 
     def _store(self, table: Table) -> None:
         for name, array in table.arrays.items():
