@@ -200,7 +200,7 @@ class Capture:
         self._replaced[path] = "was replaced"
 
     def _channel(self, path: str) -> Channel:
-        return Channel.PARAMETERS if self._layers[path].rule.sums else Channel.CACHE
+        return Channel.PARAMETERS if self._layers[path].rule.takes_gradients else Channel.CACHE
 
     def _enqueue(self, item: Record | _Observation) -> None:
         item = _addressable(item)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import find_top_trace
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import PartitionSpec
 
 from jmemlayer.jax_internals.callback import hand_over
@@ -48,7 +48,7 @@ def collect() -> Iterator[list[Record]]:
     empty if nothing streams the model.
     """
     records: list[Record] = []
-    token = _collecting.set((find_top_trace(()), records))
+    token = _collecting.set((get_opaque_trace_state(), records))
     try:
         yield records
     finally:
@@ -74,7 +74,7 @@ class Tap:
         words, rows = _pack(placement, slots, table.take(slots), (change.counters_before, counters))
         collecting = _collecting.get()
         # What an inner scan or jit computes cannot be returned from the outer function.
-        if collecting and collecting[0] is find_top_trace(()):
+        if collecting and collecting[0] == get_opaque_trace_state():
             collecting[1].append(Record(words, rows, self.path))
         else:
             _call(self._receive, placement, words, rows)

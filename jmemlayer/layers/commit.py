@@ -61,7 +61,7 @@ def value_and_grad(
             loss, aux = result if has_aux else (result, None)
             return loss if loss_scale is None else loss * loss_scale, (loss, aux, records)
 
-        trainable = [layer.rule.sums for layer in table_layers(model).values()]
+        trainable = [layer.rule.takes_gradients for layer in table_layers(model).values()]
         zeros: list[Any] = [None] * len(trainable)
         if any(trainable):
             # A row's gradient is that of zeros added to it. A dry run finds their shapes.
@@ -69,8 +69,10 @@ def value_and_grad(
                 return forward(*nnx.clone((model, None, args, kwargs)))[1][2]
 
             zeros = [
-                tuple(jnp.zeros_like(r.values["rows"], jnp.float32) for r in made) if sums else None
-                for sums, made in zip(trainable, jax.eval_shape(dry_run), strict=True)
+                tuple(jnp.zeros_like(r.values["rows"], jnp.float32) for r in made)
+                if trains
+                else None
+                for trains, made in zip(trainable, jax.eval_shape(dry_run), strict=True)
             ]
         both = nnx.value_and_grad(forward, argnums=(nnx.DiffState(0, wrt), 1), has_aux=True)
         (_, (loss, aux, records)), (grads, row_grads) = both(model, zeros, args, kwargs)
@@ -123,11 +125,11 @@ def _commit(
         written.append(layer.table)
         batch = batches.concatenate(made)
         live = jnp.ones(len(batch.keys), bool) if batch.mask is None else batch.mask
-        if layer.rule.sums:
+        if layer.rule.takes_gradients:
             batch = batch._replace(mask=live & finite & (True if skip is None else ~skip))
         # Whatever read the table fed one of these.
         report = layer.commit(batch, now=now, after=(result, records))
-        if layer.rule.sums:
+        if layer.rule.takes_gradients:
             lost = jnp.where(finite, report.metrics.non_finite, live.sum(dtype=jnp.int32))
             layer.set_metrics(report.metrics._replace(non_finite=lost))
     specs, tags = tuple(t.spec for t in written), [t.arrays["tags"] for t in written]

@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from collections.abc import Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jax.extend.core import find_top_trace
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jmemlayer.jax_internals.audit import DroppedWriteError
-from jmemlayer.kernels import hashing
+from jmemlayer.jax_internals.tracing import under_autodiff
+from jmemlayer.kernels import Implementation, hashing
 from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
 from jmemlayer.layers.pooling import Lists, Pooling
 from jmemlayer.layers.table_layer import TableLayer
 from jmemlayer.table import batches
-from jmemlayer.table.geometry import check_count
+from jmemlayer.table.eviction import LRU, Eviction
+from jmemlayer.table.geometry import DEFAULT_PROBE, check_count
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.shard import Columns
 from jmemlayer.table.table import make_spec
@@ -31,7 +35,7 @@ class Descent:
     optimizer: RowOptimizer
     init_scale: float
     seed: int
-    sums = computes = True
+    takes_gradients = computes = True
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
         initial = self.initial_rows(partition.stored("keys"))
@@ -49,13 +53,23 @@ class HashEmbedding(TableLayer):
     """An embedding that `jml.value_and_grad` trains, touching only the batch's rows.
 
     Args:
-        capacity, dim, **options: Those of `Table.create`.
+        capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+        dim: The width of a row.
         optimizer: Any element-wise optax optimizer, or `rowwise_adagrad`. It is applied to each
             row by itself. The default is `rowwise_adagrad(0.05)`.
         init_scale: The standard deviation of a new row, which is uniform.
         seed: With the ID, it decides the new row.
         fallback: With "home", an ID that has no slot shares the row in its home slot, as in the
             hashing trick. By default it is a miss.
+        num_features: The int64 values that are kept beside each row.
+        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
+        admission: The probability that a write adds an ID that is new.
+        max_probe: The number of slots in which an ID may live.
+        num_buckets: The units of sharding. By default up to 1,024, by capacity.
+        dtype: Of the rows: float32 or bfloat16.
+        mesh: Shards the table over these devices.
+        axes: The axes of `mesh` to shard over. By default, all.
+        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
     """
 
     def __init__(
@@ -67,13 +81,23 @@ class HashEmbedding(TableLayer):
         init_scale: float = 0.01,
         seed: int = 0,
         fallback: Literal["home"] | None = None,
-        **options: Any,
+        num_features: int = 0,
+        eviction: Eviction = LRU(),
+        admission: float = 1.0,
+        max_probe: int = DEFAULT_PROBE,
+        num_buckets: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        mesh: Mesh | None = None,
+        axes: str | Sequence[str] | None = None,
+        implementation: Implementation = "auto",
     ) -> None:
         if fallback not in ("home", None):
             raise ValueError(f"fallback must be 'home' or None, not {fallback!r}")
         if not 0 <= init_scale < math.inf:
             raise ValueError(f"init_scale must be finite and not negative, not {init_scale!r}")
-        spec = make_spec(capacity, dim, **options)
+        spec = make_spec(
+            capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
+        ).placed(implementation, mesh, axes)
         by_row = RowOptimizer(optimizer, spec.dim, spec.dtype)
         spec = dataclasses.replace(spec, state=by_row.columns, shares_home=fallback == "home")
         super().__init__(spec, Descent(by_row, init_scale, check_count("seed", seed, 2**32 - 1, 0)))
@@ -104,7 +128,7 @@ class HashEmbedding(TableLayer):
         lists = Lists.of(ids.shape, mask, weights, offsets, pooling)
         if self.purpose == "gradient":
             rows = self._trainable_rows(ids, lists.mask, feature)
-        elif self.purpose is None and not self.deterministic and _under_autodiff():
+        elif self.purpose is None and not self.deterministic and under_autodiff():
             raise DroppedWriteError(
                 "this HashEmbedding would never be trained. Use jml.value_and_grad, with the model"
                 " as the first argument; or, to keep it frozen, .read(ids) or .eval()."
@@ -122,10 +146,3 @@ class HashEmbedding(TableLayer):
         # The gradient of the zeros that are supplied is the gradient of these rows.
         zeros = self._record(batches.make_batch(self.spec, ids, rows, mask=mask, feature=feature))
         return rows if zeros is None else rows + zeros.astype(rows.dtype)
-
-
-def _under_autodiff() -> bool:
-    trace = find_top_trace(())
-    while trace is not None and type(trace).__name__ not in ("JVPTrace", "LinearizeTrace"):
-        trace = getattr(trace, "parent_trace", None)
-    return trace is not None

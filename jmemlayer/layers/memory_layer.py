@@ -1,17 +1,23 @@
 """The item cache as a Flax NNX layer."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
+from jmemlayer.kernels import Implementation
 from jmemlayer.layers.optimizers import RowOptimizer
 from jmemlayer.layers.table_layer import TableLayer
 from jmemlayer.layers.writeback import L2, Writeback, straight_through
 from jmemlayer.table import batches, explicit
+from jmemlayer.table.eviction import LRU, Eviction
+from jmemlayer.table.geometry import DEFAULT_PROBE
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Lookup
 from jmemlayer.table.spec import WRITES
@@ -23,11 +29,21 @@ class MemoryLayer(TableLayer):
     """A cache of the item tower's output, which training writes and serving reads.
 
     Args:
-        capacity, dim, **options: Those of `Table.create`.
+        capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+        dim: The width of a row.
         read: Whether training sees the cache "after" its own write, or "before" it as serving
             would, misses included. Either way the gradient goes straight through to the tower.
         optimizer: None for Writeback, which stores the tower's output exactly. With an optax
             transformation, rows instead descend towards it on an L2 loss.
+        num_features: The int64 values that are kept beside each row.
+        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
+        admission: The probability that a write adds an ID that is new.
+        max_probe: The number of slots in which an ID may live.
+        num_buckets: The units of sharding. By default up to 1,024, by capacity.
+        dtype: Of the rows: float32 or bfloat16.
+        mesh: Shards the table over these devices.
+        axes: The axes of `mesh` to shard over. By default, all.
+        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
     """
 
     def __init__(
@@ -37,11 +53,21 @@ class MemoryLayer(TableLayer):
         *,
         read: Literal["after", "before"] = "after",
         optimizer: optax.GradientTransformation | None = None,
-        **options: Any,
+        num_features: int = 0,
+        eviction: Eviction = LRU(),
+        admission: float = 1.0,
+        max_probe: int = DEFAULT_PROBE,
+        num_buckets: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        mesh: Mesh | None = None,
+        axes: str | Sequence[str] | None = None,
+        implementation: Implementation = "auto",
     ) -> None:
         if read not in ("after", "before"):
             raise ValueError(f"read must be 'after' or 'before', not {read!r}")
-        spec = make_spec(capacity, dim, **options)
+        spec = make_spec(
+            capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
+        ).placed(implementation, mesh, axes)
         if optimizer is None:
             super().__init__(spec, Writeback())
         else:
@@ -50,10 +76,20 @@ class MemoryLayer(TableLayer):
         self.read_order = read
 
     def __call__(
-        self, ids: Int64, rows: Array, features: Int64 | None = None, **options: Any
+        self,
+        ids: Int64,
+        rows: Array,
+        features: Int64 | None = None,
+        *,
+        store: Array | None = None,
+        mask: Array | None = None,
+        feature: str | None = None,
+        background: Any = False,
     ) -> Array:
-        """The rows of `write_and_read`."""
-        return self.write_and_read(ids, rows, features, **options).rows
+        """Caches the tower's `rows`, as `write_and_read` does, and returns only its rows."""
+        return self.write_and_read(
+            ids, rows, features, store=store, mask=mask, feature=feature, background=background
+        ).rows
 
     def write_and_read(
         self,
@@ -62,20 +98,29 @@ class MemoryLayer(TableLayer):
         features: Int64 | None = None,
         *,
         store: Array | None = None,
-        **options: Any,
+        mask: Array | None = None,
+        feature: str | None = None,
+        background: Any = False,
     ) -> Lookup:
         """Records a write of the tower's `rows`, and returns what the loss should be computed on.
 
         Outside a training step, after `model.eval()`, it returns `read(ids)` instead.
 
         Args:
-            ids, rows, features, **options: Those of `write`.
+            ids: Of any shape.
+            rows: `[*ids.shape, dim]`.
+            features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
             store: Rows to cache in place of `rows`, such as the tower's output without dropout.
+            mask: False for padding, which is not written.
+            feature: Whose lifetime applies, if the `TTL` has several.
+            background: True, for all IDs or for each, refreshes a row without counting as a use.
+                It suits pool items, which then never evict an item in use.
         """
         if self.purpose == "serve" or (self.purpose is None and self.deterministic):
             return self.read(ids)
-        batch = batches.make_batch(self.spec, ids, rows, features, **options)
-        self.write(ids, rows if store is None else store, features, **options)
+        batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)
+        stored = rows if store is None else store
+        self.write(ids, stored, features, mask=mask, feature=feature, background=background)
         rows = jnp.asarray(rows, jnp.result_type(rows, float))
         seen = self.read(ids) if self.read_order == "before" else self._after_write(batch)
         return seen._replace(rows=straight_through(rows, seen.rows.astype(rows.dtype)))
@@ -90,7 +135,7 @@ class MemoryLayer(TableLayer):
         feature: str | None = None,
         background: Any = False,
     ) -> None:
-        """Records a write with no loss, as for pool items. The arguments are `Table.write`'s."""
+        """Records a write with no loss, as for pool items. `write_and_read` lists the arguments."""
         if self.purpose == "serve":
             raise RuntimeError("a published function cannot write to a MemoryLayer: use .read(ids)")
         batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)

@@ -34,7 +34,7 @@ writeback_loss.defvjp(_save_difference, _return_difference)
 class Writeback:
     """One step of SGD at rate 1, which assigns the target."""
 
-    sums = computes = False
+    takes_gradients = computes = False
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, None]:
         # From the stored row, `cached - (cached - target)` would round. From zero it is exact.
@@ -49,7 +49,7 @@ class L2:
     """One step of any optimizer on half the squared distance to the target, from zero if new."""
 
     optimizer: RowOptimizer
-    sums, computes = False, True
+    takes_gradients, computes = False, True
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
         cached = partition.stored("rows").astype(jnp.float32)

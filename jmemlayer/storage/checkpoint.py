@@ -72,8 +72,11 @@ def restore(
 
     Args:
         path: The folder given to `save`.
-        capacity, drop_oldest: Those of `resize`.
-        mesh, axes, implementation: Those of `Table.create`. They are not stored.
+        capacity: Moves the entries into a table of this many slots, as `resize` does.
+        drop_oldest: If they do not all fit there, leaves out the oldest instead of raising.
+        mesh: Shards the table over these devices, whichever it was saved from.
+        axes: The axes of `mesh` to shard over. By default, all.
+        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
     """
     generations = _generations(path)
     if not generations:

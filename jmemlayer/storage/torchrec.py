@@ -1,12 +1,18 @@
 """Builds a table from the state dict of TorchRec's MPZCH, without importing torch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
-from jmemlayer.table import eviction, rehashing
+from jmemlayer.kernels import Implementation
+from jmemlayer.table import rehashing
 from jmemlayer.table.batches import Batch
+from jmemlayer.table.eviction import FIRST_TIME, LRU, MAX_TIME, TTL, Eviction, has_tiers
+from jmemlayer.table.geometry import DEFAULT_PROBE
 from jmemlayer.table.ids import int64
 from jmemlayer.table.spec import CLOCK
 from jmemlayer.table.table import Table, make_spec
@@ -18,7 +24,18 @@ _HOUR = 3600
 
 
 def from_torchrec(
-    state_dict: Mapping[str, Any], name: str = "", *, capacity: int | None = None, **options: Any
+    state_dict: Mapping[str, Any],
+    name: str = "",
+    *,
+    capacity: int | None = None,
+    eviction: Eviction = LRU(),
+    admission: float = 1.0,
+    max_probe: int = DEFAULT_PROBE,
+    num_buckets: int | None = None,
+    dtype: DTypeLike = jnp.float32,
+    mesh: Mesh | None = None,
+    axes: str | Sequence[str] | None = None,
+    implementation: Implementation = "auto",
 ) -> Table:
     """The IDs, rows, runtime metadata and recency of one `HashZchManagedCollisionModule` table.
 
@@ -29,7 +46,14 @@ def from_torchrec(
         name: The table's, if there are several.
         capacity: By default TorchRec's, or more if that would be over 60% full: the hash differs,
             so the IDs have to be placed again.
-        **options: Those of `Table.create`.
+        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
+        admission: The probability that a write adds an ID that is new.
+        max_probe: The number of slots in which an ID may live.
+        num_buckets: The units of sharding. By default up to 1,024, by capacity.
+        dtype: Of the rows: float32 or bfloat16.
+        mesh: Shards the table over these devices.
+        axes: The axes of `mesh` to shard over. By default, all.
+        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
     """
     identities, weights = (_find(state_dict, name, part) for part in (_IDENTITIES, _WEIGHT))
     if identities is None or weights is None:
@@ -44,14 +68,13 @@ def from_torchrec(
         if array is not None and (array.ndim != 2 or len(array) != len(identities)):
             raise ValueError(f"expected {len(identities)} rows in each array, not {array.shape}")
     slots = np.flatnonzero(identities[:, 0] != _EMPTY)
+    capacity = capacity or max(len(identities), len(slots) * 5 // 3)
+    dim, num_features = weights.shape[1], 0 if features is None else features.shape[1]
     spec = make_spec(
-        capacity or max(len(identities), len(slots) * 5 // 3),
-        weights.shape[1],
-        num_features=0 if features is None else features.shape[1],
-        **options,
-    )
+        capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
+    ).placed(implementation, mesh, axes)
     seconds = np.zeros(len(slots), np.int64) if hours is None else hours[slots, 0] * np.int64(_HOUR)
-    seconds = seconds.clip(0, eviction.MAX_TIME).astype(np.uint32)
+    seconds = seconds.clip(0, MAX_TIME).astype(np.uint32)
 
     def chunks() -> Iterator[Batch]:
         size = rehashing.chunk_size(spec)
@@ -65,8 +88,8 @@ def from_torchrec(
                 int64(identities[part, 0]).words,
                 values,
                 positions < len(slots),
-                np.zeros(size, np.uint8) if eviction.has_tiers(spec.eviction) else None,
-                stamps=seconds.take(positions, mode="clip") + np.uint32(eviction.FIRST_TIME),
+                np.zeros(size, np.uint8) if has_tiers(spec.eviction) else None,
+                stamps=seconds.take(positions, mode="clip") + np.uint32(FIRST_TIME),
             )
 
     table = rehashing.fill(spec, chunks())
@@ -76,7 +99,7 @@ def from_torchrec(
             " larger capacity or max_probe, and check for repeated IDs and non-finite rows."
         )
     # Under TTL the metadata are deadlines.
-    lifetime = spec.eviction.lifetimes[-1] if isinstance(spec.eviction, eviction.TTL) else 0
+    lifetime = spec.eviction.lifetimes[-1] if isinstance(spec.eviction, TTL) else 0
     clock = np.uint32(max(0, int(seconds.max(initial=0)) - lifetime))
     counters = table.arrays[spec.counters_name].at[CLOCK].set(clock)
     return Table(table.arrays | {spec.counters_name: counters}, spec)

@@ -12,7 +12,7 @@ from jax import Array
 from jmemlayer.kernels import hashing
 
 MAX_CAPACITY = 2**31 - 2**24  # Slots are int32, with room for rounding and for padded shards.
-MAX_PROBE = 4096
+DEFAULT_PROBE, MAX_PROBE = 128, 4096
 DELETED_TAG = 1  # Probing passes over it, so the IDs stored beyond it stay reachable.
 FIRST_TAG = hashing.FIRST_TAG
 

@@ -19,7 +19,7 @@ from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import DELETED_TAG, FIRST_TAG
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Lookup, Metrics, WriteReport
-from jmemlayer.table.shard import Columns, Grant, Request
+from jmemlayer.table.shard import Columns, Grant, SlotRequest
 from jmemlayer.table.spec import CLOCK, SIZE, WRITES, TableSpec
 
 _jit = functools.partial(jax.jit, static_argnums=0)
@@ -175,10 +175,10 @@ def _change(
 
 def _request(
     spec: TableSpec, batch: Batch, rule: updates.Rule, now: Array, writes: Array
-) -> tuple[Request, Columns]:
+) -> tuple[SlotRequest, Columns]:
     count = len(batch.keys)
     # Gradients add up in float32. Anything else must be finite in the table's own dtype.
-    rows = batch.values["rows"].astype(jnp.float32 if rule.sums else spec.dtype)
+    rows = batch.values["rows"].astype(jnp.float32 if rule.takes_gradients else spec.dtype)
     stamps = batch.stamps
     if stamps is None:
         tiers = jnp.zeros(count, jnp.uint8) if batch.tiers is None else batch.tiers
@@ -188,12 +188,12 @@ def _request(
     admitted = jnp.ones(count, bool)
     if spec.admission < 1 and batch.stamps is None:
         admitted = hashing.uniform(batch.keys, writes) < spec.admission
-    request = Request(batch.keys, stamps, batch.tiers, finite_rows(rows), admitted)
+    request = SlotRequest(batch.keys, stamps, batch.tiers, finite_rows(rows), admitted)
     return request, batch.values | {"rows": rows}
 
 
 def _metrics(
-    spec: TableSpec, request: Request, grant: Grant, live: Array, set_aside: Array, now: Array
+    spec: TableSpec, request: SlotRequest, grant: Grant, live: Array, set_aside: Array, now: Array
 ) -> tuple[dict[str, Array], Array]:
     """All of `Metrics` but the occupancy; and the number of live entries."""
     absent = grant.leads & request.storable & (grant.slots < 0)

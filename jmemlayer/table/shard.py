@@ -25,7 +25,7 @@ class Located(NamedTuple):
     tags: Array
 
 
-class Request(NamedTuple):
+class SlotRequest(NamedTuple):
     """IDs that ask for a slot."""
 
     keys: Array
@@ -36,7 +36,7 @@ class Request(NamedTuple):
 
 
 class Grant(NamedTuple):
-    """What became of each `Request`."""
+    """What became of each `SlotRequest`."""
 
     slots: Array  # The ID's own.
     leads: Array  # Of the occurrences of one ID, this is the one that counts.
@@ -141,7 +141,7 @@ class Shard:
         )
         return claimed, replaced
 
-    def assign(self, request: Request, live: Array, now: Array) -> Grant:
+    def assign(self, request: SlotRequest, live: Array, now: Array) -> Grant:
         """Finds or makes a slot for each of some distinct IDs, and stamps it."""
         policy = self.spec.eviction
         found, present, homes, tags = self.locate(request.keys, live)

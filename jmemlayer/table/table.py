@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jmemlayer.jax_internals import ordering
 from jmemlayer.kernels import Implementation
 from jmemlayer.kernels.quantization import dequantize
 from jmemlayer.table import allocation, batches, eviction, programs
 from jmemlayer.table.eviction import LRU, Eviction
-from jmemlayer.table.geometry import FIRST_TAG, Geometry
+from jmemlayer.table.geometry import DEFAULT_PROBE, FIRST_TAG, Geometry
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Items, Lookup, WriteReport
 from jmemlayer.table.spec import CLOCK, ROW_DTYPES, SIZE, TableSpec
@@ -27,23 +28,18 @@ from jmemlayer.table.updates import Assign, Rule
 def make_spec(
     capacity: int,
     dim: int,
-    *,
-    num_features: int = 0,
-    eviction: Eviction = LRU(),  # noqa: B008 - it is immutable
-    admission: float = 1.0,
-    max_probe: int = 128,
-    num_buckets: int | None = None,
-    dtype: Any = jnp.float32,
-    mesh: Mesh | None = None,
-    axes: str | Sequence[str] | None = None,
-    implementation: Implementation = "auto",
+    num_features: int,
+    eviction: Eviction,
+    admission: float,
+    max_probe: int,
+    num_buckets: int | None,
+    dtype: DTypeLike,
 ) -> TableSpec:
     """Checks the options of `Table.create`, which the layers share."""
     if jnp.dtype(dtype).name not in ROW_DTYPES:
         raise ValueError(f"dtype must be float32 or bfloat16, not {jnp.dtype(dtype).name}")
     geometry = Geometry.fitting(capacity, max_probe, num_buckets)
-    spec = TableSpec(geometry, dim, jnp.dtype(dtype).name, num_features, eviction, admission)
-    return spec.placed(implementation, mesh, axes)
+    return TableSpec(geometry, dim, jnp.dtype(dtype).name, num_features, eviction, admission)
 
 
 @jax.tree_util.register_dataclass
@@ -64,22 +60,40 @@ class Table:
     spec: TableSpec = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def create(cls, capacity: int, dim: int, **options: Any) -> Table:
+    def create(
+        cls,
+        capacity: int,
+        dim: int,
+        *,
+        num_features: int = 0,
+        eviction: Eviction = LRU(),
+        admission: float = 1.0,
+        max_probe: int = DEFAULT_PROBE,
+        num_buckets: int | None = None,
+        dtype: DTypeLike = jnp.float32,
+        mesh: Mesh | None = None,
+        axes: str | Sequence[str] | None = None,
+        implementation: Implementation = "auto",
+    ) -> Table:
         """An empty table.
 
         Args:
             capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
             dim: The width of a row.
-            num_features: The int64 values cached beside each row. Default 0.
-            eviction: `LRU()` (the default), `TTL(...)`, or None to refuse IDs that do not fit.
-            admission: The probability that a write adds an ID that is new. Default 1.
-            max_probe: The slots in which an ID may live. Default 128.
+            num_features: The int64 values that are kept beside each row.
+            eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
+            admission: The probability that a write adds an ID that is new.
+            max_probe: The number of slots in which an ID may live.
             num_buckets: The units of sharding. By default up to 1,024, by capacity.
-            dtype: float32 (the default) or bfloat16.
-            mesh: Shards the table over this mesh's `axes`, by default all of them.
-            implementation: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+            dtype: Of the rows: float32 or bfloat16.
+            mesh: Shards the table over these devices.
+            axes: The axes of `mesh` to shard over. By default, all.
+            implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
         """
-        return cls.empty(make_spec(capacity, dim, **options))
+        spec = make_spec(
+            capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
+        ).placed(implementation, mesh, axes)
+        return cls.empty(spec)
 
     @classmethod
     def empty(cls, spec: TableSpec) -> Table:

@@ -18,7 +18,7 @@ from jmemlayer import kernels
 from jmemlayer.kernels import xla
 from jmemlayer.table import grouping, routing
 from jmemlayer.table.routing import Step
-from jmemlayer.table.shard import Columns, Grant, Request, Shard
+from jmemlayer.table.shard import Columns, Grant, Shard, SlotRequest
 from jmemlayer.table.spec import TableSpec
 
 _CHUNK_ELEMENTS = 2**18
@@ -36,8 +36,8 @@ class Rule(Protocol):
     """How a batch's values change the slots of its IDs. It must be hashable."""
 
     @property
-    def sums(self) -> bool:
-        """Whether the rows of a repeated ID add up. Otherwise its last occurrence wins."""
+    def takes_gradients(self) -> bool:
+        """Whether rows are gradients, which add up for a repeated ID. Otherwise the last wins."""
 
     @property
     def computes(self) -> bool:
@@ -51,7 +51,7 @@ class Rule(Protocol):
 class Assign:
     """Stores the values as they are."""
 
-    sums = computes = False
+    takes_gradients = computes = False
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, None]:
         return values, None
@@ -66,7 +66,7 @@ class _Change(NamedTuple):
 def update(
     spec: TableSpec,
     columns: Columns,
-    request: Request,
+    request: SlotRequest,
     values: Columns,
     live: Array,
     rule: Rule,
@@ -83,7 +83,7 @@ def update(
             homes, _ = spec.geometry.address(request.keys)
             slots = jnp.where((slots < 0) & request.admitted, homes, slots)
         change = _Change(slots, grant.inserted, values)
-        storing = live & request.storable & (slots >= 0) & (rule.sums | grant.leads)
+        storing = live & request.storable & (slots >= 0) & (rule.takes_gradients | grant.leads)
         columns, set_aside = _store(spec, rule, step)(columns, change, storing)
         set_aside = jnp.zeros_like(live) if set_aside is None else set_aside & storing
         return columns, (grant, jnp.where(storing & grant.leads, slots, -1), set_aside)
@@ -107,12 +107,12 @@ def put(spec: TableSpec, columns: Columns, slots: Array, values: Columns, live: 
 
 
 def _assign(spec: TableSpec, now: Array) -> Step:
-    def step(columns: Columns, request: Request, live: Array) -> tuple[Columns, Grant]:
+    def step(columns: Columns, request: SlotRequest, live: Array) -> tuple[Columns, Grant]:
         shard = Shard(spec, columns)
         grant = shard.assign(request, live, now)
         return shard.columns, grant
 
-    def homes(request: Request) -> Array:
+    def homes(request: SlotRequest) -> Array:
         return spec.geometry.address(request.keys)[0]
 
     if spec.placement is None:
@@ -124,7 +124,7 @@ def _assign(spec: TableSpec, now: Array) -> Step:
 
 
 def _once_for_each_id(spec: TableSpec, step: Step) -> Step:
-    def deduplicated(columns: Columns, request: Request, live: Array) -> tuple[Columns, Grant]:
+    def deduplicated(columns: Columns, request: SlotRequest, live: Array) -> tuple[Columns, Grant]:
         leaders = grouping.find_leaders(
             spec.implementation, request.keys, live, preferred=request.storable
         )
@@ -160,7 +160,7 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
         return change.slots
 
     local = _in_chunks(spec, step) if rule.computes else step
-    if not rule.sums:
+    if not rule.takes_gradients:
         return routing.at_owners(spec, local, slots)
     summed = _summed_for_each_slot(spec, local)
     if spec.placement is None:

@@ -1,8 +1,7 @@
 """Converts a trained model into an artifact."""
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, export
 
+from jmemlayer.jax_internals.exporting import without_locations
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.artifacts.scoring import run_stages
@@ -126,19 +126,8 @@ def export_functions(stages: Stages) -> dict[str, bytes]:
     return {name: bytes(function.serialize()) for name, function in exported.items()}
 
 
-@contextlib.contextmanager
-def _without_locations() -> Iterator[None]:
-    name = "jax_traceback_in_locations_limit"
-    limit = getattr(jax.config, name)
-    jax.config.update(name, 0)
-    try:
-        yield
-    finally:
-        jax.config.update(name, limit)
-
-
 def _export(function: Callable[..., Any], *arguments: Any) -> export.Exported:
     # A mesh that the trainer has set would otherwise tie the function to that many devices.
     # Source locations would put the trainer's file paths into the artifact.
-    with jax.set_mesh(None), _without_locations():
+    with jax.set_mesh(None), without_locations():
         return export.export(jax.jit(function), platforms=_PLATFORMS)(*arguments)

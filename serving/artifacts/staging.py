@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
-from jax.interpreters import partial_eval
 
+from jmemlayer.jax_internals.exporting import needed_inputs
 from jmemlayer.layers.memory_layer import MemoryLayer
 from jmemlayer.layers.table_layer import Scope, TableState, recording, table_layers
 from jmemlayer.serving.artifacts import tensors
@@ -158,7 +158,7 @@ def _dependencies(
     stages: dict[int, int] = {}
 
     def depth(results: range) -> int:
-        _, used = partial_eval.dce_jaxpr(jaxpr, [i in results for i in range(len(jaxpr.outvars))])
+        used = needed_inputs(jaxpr, results)
         parameters.update(index for index in range(num_parameters) if used[index])
         parts = used[num_parameters + num_inputs :]
         reads = {index // len(Lookup._fields) for index, needed in enumerate(parts) if needed}
