@@ -142,7 +142,7 @@ def times_to_serve(trainer, run, work):
             assert process.stdout.readline(), "the predictor did not start"
             for returned in False, True:
                 first = len(trainer.dispatched)
-                trainer.streamer._snapshot_at = time.monotonic() + SECONDS / 2
+                trainer.streamer._schedule._snapshot_at = time.monotonic() + SECONDS / 2
                 trainer.train(SECONDS, work, returned)
                 steps[returned] = list(trainer.dispatched)[first:]
             served = dict(json.loads(process.communicate(f"{steps[True][-1]}\n", timeout=60)[0]))

@@ -6,6 +6,7 @@ from jmemlayer import lazy
 
 if TYPE_CHECKING:
     from jmemlayer.serving.artifacts.predictor import Predictor as Predictor
+    from jmemlayer.serving.artifacts.publishing import NonFiniteError as NonFiniteError
     from jmemlayer.serving.artifacts.publishing import Publisher as Publisher
     from jmemlayer.serving.artifacts.publishing import publish as publish
     from jmemlayer.serving.encoding.features import Encoding as Encoding
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "artifacts.predictor": ("Predictor",),
-    "artifacts.publishing": ("Publisher", "publish"),
+    "artifacts.publishing": ("NonFiniteError", "Publisher", "publish"),
     "encoding.features": ("Encoding",),
     "streaming.follower": ("Follower", "FollowerStats", "Replica"),
     "streaming.live": ("LivePredictor",),

@@ -72,6 +72,7 @@ class Capture:
         self._drained = self._queued_bytes = self._drained_bytes = 0
         self._changed: dict[str, None] = {}  # The dense parameters to send, in order.
         self._parameters_since = 0.0
+        self.num_records = 0  # It stands still while the trainer is idle.
         self.reset(model, parameters)
         for path, layer in self._layers.items():
             layer.on_change = Tap(path, self._enqueue, self._note_replaced)
@@ -123,10 +124,13 @@ class Capture:
     def cut(self, wait: bool = True) -> list[Delta]:
         """The changes since the last cut, in deltas to be applied in order.
 
-        It includes every step before the last `observe` or `add`, unless `wait` is false.
+        It includes every step before the last `observe` or `add`, unless `wait` is false. While
+        any dense parameter is `non_finite` it is empty, and the rows wait too.
         """
         with self._lock:
             self.coalesce(wait)
+            if self.non_finite:
+                return []
             deltas: list[Delta] = []
             for channel in Channel:
                 tables = {
@@ -159,6 +163,7 @@ class Capture:
             }
             self._replaced.clear()
             self._parameters: dict[str, np.ndarray] = values
+            self.non_finite: tuple[str, ...] = ()  # The dense parameters, as last observed.
             self._changed.clear()
             self._since: dict[Channel, float] = {}
             self._expected: collections.deque[tuple[int, History, int, int]] = collections.deque()
@@ -207,6 +212,7 @@ class Capture:
         if self._keeps:
             size = sum(array.nbytes for array in jax.tree.leaves(item))
             self._queued_bytes += size
+            self.num_records += isinstance(item, Record)
             self._queue.append((self._clock(), size, item))
 
     def _drain(self, wait: bool) -> None:
@@ -238,12 +244,18 @@ class Capture:
         merge()
 
     def _note_parameters(self, parameters: Mapping[str, Any], at: float) -> None:
-        if not self._changed:
-            self._parameters_since = at
+        if not parameters:
+            return
+        changed = {}
         for name, array in parameters.items():
             value, known = np.asarray(array), self._parameters.get(name)
             if known is None or known.tobytes() != value.tobytes():
-                self._parameters[name], self._changed[name] = value, None
+                changed[name] = value
+        self.non_finite = tuple(name for name, x in changed.items() if not np.isfinite(x).all())
+        if not self.non_finite:
+            self._parameters_since = self._parameters_since if self._changed else at
+            self._parameters |= changed
+            self._changed |= dict.fromkeys(changed)
 
 
 def _counters(tables: Mapping[str, Table]) -> dict[str, Any]:

@@ -14,9 +14,10 @@ class ErrorCount:
         self.count, self._activity, self._quiet_until = 0, activity, 0.0
         self.last: str | None = None
 
-    def note(self, error: BaseException | str) -> None:
+    def note(self, error: BaseException | str, urgent: bool = False) -> None:
+        """An `urgent` error is logged however recent the last warning is."""
         self.last = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
         self.count += 1
-        if time.monotonic() >= self._quiet_until:
+        if urgent or time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _QUIET_SECONDS
             _LOGGER.warning("%s: %s", self._activity, self.last)

@@ -12,7 +12,7 @@ from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.deltas.logs import Log
 from jmemlayer.deltas.message import Position, encode
 
-_RETRY_SECONDS = 0.1
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 1.0
 _CHECK_SECONDS = 1.0
 
 
@@ -40,13 +40,15 @@ class Sender:
         totals: Totals,
         errors: ErrorCount,
     ) -> None:
-        self.epoch, self._capture, self._interval = epoch, capture, interval
+        self.epoch, self.capture, self._interval = epoch, capture, interval
         self._open_log, self._log = open_log, open_log(epoch)
-        self._totals, self._errors = totals, errors
+        self.totals, self._errors = totals, errors
         self.sequence = 0  # Of the last message cut.
         self.appended = 0
         self.lost = 0  # The log has lost messages that it had accepted, up to this one.
         self.failure: str | None = None  # Why this epoch cannot go on.
+        self._holding = False  # Whether it has reported the parameters that are not finite.
+        self._retry_seconds = _FIRST_RETRY_SECONDS
         self._outbox: collections.deque[tuple[bytes, int]] = collections.deque()
         self._chores: dict[object, Callable[[], None]] = {}
         self._cutting, self._changed = threading.Lock(), threading.Condition()
@@ -62,9 +64,9 @@ class Sender:
         No message up to there is fresher than that state, and none after it is staler.
         """
         with self._cutting:
-            self._capture.coalesce()
-            self.failure = self.failure or self._capture.broken
-            return Position(self.epoch, self.sequence), self._capture.has_changes
+            self.capture.coalesce()
+            self.failure = self.failure or self.capture.broken
+            return Position(self.epoch, self.sequence), self.capture.has_changes
 
     def flush(self, timeout: float) -> bool:
         """Whether the log had everything within `timeout` seconds."""
@@ -74,8 +76,8 @@ class Sender:
             target = self.sequence
             if not self._wait(lambda: self.appended >= target, deadline - time.monotonic()):  # noqa: B023
                 return False
-            if complete or self.failure:
-                return not self.failure
+            if complete or self.failure or self.capture.non_finite:
+                return not (self.failure or self.capture.non_finite)
 
     def prune(self, before: int, epochs: Iterable[int]) -> None:
         """Asks for early messages, and the logs of other `epochs`, to be removed."""
@@ -100,11 +102,12 @@ class Sender:
     def _cut(self, wait: bool) -> bool:
         with self._cutting:
             try:
-                self._capture.coalesce(wait)
+                self.capture.coalesce(wait)
                 deltas = (
-                    [] if (held := bool(self._outbox or self.failure)) else self._capture.cut(wait)
+                    [] if (held := bool(self._outbox or self.failure)) else self.capture.cut(wait)
                 )
-                self.failure = self.failure or self._capture.broken
+                self.failure = self.failure or self.capture.broken
+                self._report_non_finite()
                 if held or self.failure:
                     return False
                 for delta in deltas:
@@ -118,6 +121,16 @@ class Sender:
             with self._changed:
                 self._changed.notify_all()
         return True
+
+    def _report_non_finite(self) -> None:
+        names = self.capture.non_finite
+        if names and not self._holding:
+            self._errors.note(
+                f"the parameters {list(names)} are not finite: predictors keep the last good state"
+                " until they are",
+                urgent=True,
+            )
+        self._holding = bool(names)
 
     def _send_loop(self) -> None:
         def has_work() -> bool:
@@ -143,9 +156,10 @@ class Sender:
     def _append(self) -> None:
         message, rows = self._outbox[0]
         self._found(self._log.append(self.appended + 1, message))
-        self._totals.messages += 1
-        self._totals.rows += rows
-        self._totals.bytes += len(message)
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self.totals.messages += 1
+        self.totals.rows += rows
+        self.totals.bytes += len(message)
         with self._changed:
             self._outbox.popleft()
             self.appended += 1
@@ -174,7 +188,8 @@ class Sender:
 
     def _failed(self, error: Exception) -> None:
         self._errors.note(error)
-        self._stopped.wait(_RETRY_SECONDS)
+        self._stopped.wait(self._retry_seconds)
+        self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
 
     def _wait(self, condition: Callable[[], bool], timeout: float) -> bool:
         with self._changed:

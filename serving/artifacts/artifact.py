@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +84,14 @@ class Manifest:
     @property
     def num_stages(self) -> int:
         return self.reads[-1].stage + 1 if self.reads else 0
+
+    @property
+    def parameter_bytes(self) -> int:
+        return sum(math.prod(p.shape) * jnp.dtype(p.dtype).itemsize for p in self.parameters)
+
+    @property
+    def table_bytes(self) -> int:
+        return sum(spec.shard_bytes * spec.num_shards for spec in self.tables.values())
 
     def to_json(self) -> dict[str, Any]:
         def listed(entries: tuple[Any, ...]) -> list[dict[str, Any]]:

@@ -21,6 +21,10 @@ from jmemlayer.table.table import Table
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
 
+class NonFiniteError(ValueError):
+    """A model holds NaN or an infinity, so it is not published."""
+
+
 def publish(
     path: str | Path,
     model: Any,
@@ -34,6 +38,7 @@ def publish(
 
     Tables become int8 and lose their eviction and optimizer state. Parameters and tables that the
     scores do not depend on, such as the item tower's, are left out. The folder appears atomically.
+    Raises `NonFiniteError`, and writes nothing, if a parameter that is kept is NaN or infinite.
 
     Args:
         path: A folder that is new or empty.
@@ -78,14 +83,29 @@ class Publisher:
         """The dense parameters that the scores depend on, by name. They are not copies."""
         return self._stages.parameters_of(model)
 
+    def fits(self, model: Any) -> bool:
+        """Whether the tables of `model` still have the capacities that were traced."""
+        layers, traced = table_layers(model), self.manifest.tables
+        return all(layers[path].spec.geometry == spec.geometry for path, spec in traced.items())
+
     def freeze(self, model: Any) -> Frozen:
+        """Copies what `write` needs. Raises `NonFiniteError` if any of it is not finite."""
+        if not self.fits(model):
+            raise ValueError("a table was resized: create a new Publisher")
         layers, tables = table_layers(model), {}
-        for path, spec in self.manifest.tables.items():
+        for path in self.manifest.tables:
             table = layers[path].table
-            if table.spec.geometry != spec.geometry:
-                raise ValueError(f"the table {path!r} was resized: create a new Publisher")
             tables[path] = jax.tree.map(jnp.copy, table) if table.spec.frozen else table.quantize()
-        return Frozen({name: jnp.copy(x) for name, x in self.parameters(model).items()}, tables)
+        parameters = {name: jnp.copy(x) for name, x in self.parameters(model).items()}
+        # A row with a NaN gets a NaN scale.
+        checked = [*parameters.items(), *((p, t.arrays["scales"]) for p, t in tables.items())]
+        finite = [(name, jnp.isfinite(array).all()) for name, array in checked]
+        if names := [name for name, is_finite in finite if not is_finite]:
+            raise NonFiniteError(
+                f"the model was not published, since {names} are not finite. If training diverged,"
+                " restore a checkpoint; if an infinity is meant, use a large finite number."
+            )
+        return Frozen(parameters, tables)
 
     def write(
         self, path: str | Path, frozen: Frozen, stream: artifact.Stream | None = None

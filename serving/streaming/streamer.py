@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import enum
 import functools
-import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,31 +12,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jmemlayer.deltas import logs, message
-from jmemlayer.deltas.capture import Capture
+from jmemlayer.deltas.capture import Capture, TableChangedError
 from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.deltas.message import Position
 from jmemlayer.deltas.sender import Sender, Totals
 from jmemlayer.deltas.taps import Record
 from jmemlayer.serving.artifacts import artifact
-from jmemlayer.serving.artifacts.publishing import Frozen, Publisher
+from jmemlayer.serving.artifacts.publishing import Frozen, NonFiniteError, Publisher
 from jmemlayer.serving.encoding.features import Encoding
+from jmemlayer.serving.streaming.schedule import Due, Schedule
 from jmemlayer.serving.streaming.snapshots import Snapshots, lock
-from jmemlayer.storage import processes
+from jmemlayer.storage import paths, processes
 from jmemlayer.table.geometry import check_count
 
 LOG = "log"
 MAX_PARAMETER_BYTES = message.MAX_MESSAGE_BYTES - 2 * message.MAX_INDEX_BYTES
 
-_PARAMETER_BYTES_PER_SECOND = 2**24  # Large dense parameters go out less often.
-_MIN_LOG_BYTES = 2**28  # A log longer than this and than a snapshot brings the next one forward.
-_SNAPSHOT_REST = 20  # Periodic snapshots are this many times their duration apart, at least.
-_REPAIR_SECONDS = 1.0  # Between snapshots that make up for a fault.
-_MAX_STEPS_BETWEEN_AGREEMENTS = 32
 _CLOSING_SECONDS = 2.0
 
 
@@ -53,10 +45,7 @@ class StreamerStats(NamedTuple):
     snapshot_age: float  # In seconds.
     errors: int
     last_error: str | None
-
-
-class _Due(enum.IntEnum):
-    NOTHING, PARAMETERS, SNAPSHOT = range(3)
+    non_finite: tuple[str, ...]  # Dense parameters for which all is being held back.
 
 
 class Streamer:
@@ -99,31 +88,31 @@ class Streamer:
             if not 0 < seconds <= 2**31:
                 raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
         check_count("keep", keep, 2**31)
-        self.run = Path(run).resolve()
+        self.run = paths.local(run).resolve()
         location, self._log_name = _locate(self.run, stream)
         self._open_log = functools.partial(logs.open_log, location)
         self._open_log(0).close()  # A bad URL is refused before anything is written.
-        self._publisher = Publisher(
+        self._trace = lambda model: Publisher(
             model, score_fn, example_inputs, per_request=per_request, encoding=encoding
         )
-        self._interval, self._snapshot_interval = interval, snapshot_interval
-        self._parameter_interval = max(parameter_interval, self._parameter_seconds())
-        specs = self._publisher.manifest.tables
-        snapshot_bytes = sum(spec.shard_bytes * spec.num_shards for spec in specs.values())
-        self._max_log_bytes = max(_MIN_LOG_BYTES, snapshot_bytes)
-
+        self._publisher = self._trace(model)
+        manifest = self._publisher.manifest
+        if manifest.parameter_bytes > MAX_PARAMETER_BYTES:
+            raise ValueError(
+                f"serving needs {manifest.parameter_bytes:,} bytes of dense parameters, and at most"
+                f" {MAX_PARAMETER_BYTES:,} can be streamed. Keep embeddings in a jml.HashEmbedding."
+            )
+        self._interval = interval
+        self._schedule = Schedule(manifest, parameter_interval, snapshot_interval)
         self._totals, self._errors = Totals(), ErrorCount(f"streaming to {self.run}")
         self._sender: Sender | None = None  # Only the first process has one.
         self._writer: threading.Thread | None = None
-        self._published, self._published_bytes = Position(0, 0), 0
-        self._num_snapshots, self._published_at = 0, time.monotonic()
-        self._parameters_at = self._snapshot_at = self._repair_at = 0.0
-        self._steps_to_skip, self._last_agreement = 0, (time.monotonic(), 1)
         self._model, self._closed = model, False
+        self._module = model  # The last that was given, whose graph a State is merged with.
         with contextlib.ExitStack() as undo:
             undo.enter_context(lock(self.run))
             self._snapshots = Snapshots(self.run, keep) if processes.is_first() else None
-            self._capture = Capture(model, specs, self._publisher.parameters(model))
+            self._capture = Capture(model, manifest.tables, self._publisher.parameters(model))
             undo.callback(self._capture.close)
             undo.callback(self._stop_threads)
             self._capture.warm_up()
@@ -144,23 +133,20 @@ class Streamer:
         self._check_open()
         self._model = model
         self._capture.add(changes)
-        due = self._due() if jax.process_count() == 1 else self._agree_on_due()
-        if due == _Due.PARAMETERS:
-            self._observe(model)
-        elif due == _Due.SNAPSHOT:
-            write = self._freeze(model)
-            if jax.process_count() > 1:
-                write()  # It has collectives, which only this thread may run.
-            else:
-                self._writer = threading.Thread(
-                    target=self._survive, args=[write], name="jmemlayer-snapshot"
-                )
-                self._writer.start()
+        due = self._schedule.due(self._sender, bool(self._writer and self._writer.is_alive()))
+        if due == Due.SNAPSHOT:
+            self._start_snapshot(model)
+        elif due:
+            self._observe(model, audit=due == Due.AUDIT)
 
     def flush(self, model: Any, timeout: float = 10.0) -> bool:
-        """Sends all changes now. Returns whether the log had them within `timeout` seconds."""
+        """Sends all changes now. Returns whether the log had them within `timeout` seconds.
+
+        It is false at once if they need a snapshot, which `update` or `snapshot` then writes, or
+        while dense parameters are not finite.
+        """
         self._check_open()
-        self._observe(model)
+        self._observe(model, audit=self._schedule.may_audit())
         return self._sender is None or self._sender.flush(timeout)
 
     def snapshot(self, model: Any) -> Path:
@@ -171,7 +157,10 @@ class Streamer:
         return self._freeze(model)()
 
     def close(self, model: Any = None) -> None:
-        """Publishes the final state, by default that of the last call, and releases the run."""
+        """Publishes the final state, by default that of the last call, and releases the run.
+
+        Like `snapshot`, it raises `NonFiniteError` if that state is not finite.
+        """
         if self._closed:
             return
         try:
@@ -189,18 +178,19 @@ class Streamer:
 
     def stats(self) -> StreamerStats:
         """With several processes, the first has the figures."""
-        sender, totals = self._sender, self._totals
+        sender, totals, schedule = self._sender, self._totals, self._schedule
         return StreamerStats(
-            position=Position(sender.epoch, sender.appended) if sender else self._published,
+            position=Position(sender.epoch, sender.appended) if sender else schedule.published,
             pending_rows=self._capture.pending_rows,
             unsent_messages=sender.sequence - sender.appended if sender else 0,
             messages=totals.messages,
             rows=totals.rows,
             bytes=totals.bytes,
-            snapshots=self._num_snapshots,
-            snapshot_age=time.monotonic() - self._published_at,
+            snapshots=schedule.num_snapshots,
+            snapshot_age=time.monotonic() - schedule.published_at,
             errors=self._errors.count,
             last_error=self._errors.last,
+            non_finite=self._capture.non_finite,
         )
 
     def __enter__(self) -> Streamer:
@@ -212,16 +202,6 @@ class Streamer:
         else:
             self.abort()
 
-    def _parameter_seconds(self) -> float:
-        parameters = self._publisher.manifest.parameters
-        size = sum(math.prod(p.shape) * jnp.dtype(p.dtype).itemsize for p in parameters)
-        if size > MAX_PARAMETER_BYTES:
-            raise ValueError(
-                f"serving needs {size:,} bytes of dense parameters, and at most"
-                f" {MAX_PARAMETER_BYTES:,} can be streamed. Keep embeddings in a jml.HashEmbedding."
-            )
-        return size / _PARAMETER_BYTES_PER_SECOND
-
     def _open_epoch(self) -> None:
         if self._snapshots:
             epoch = self._snapshots.new_epoch()
@@ -229,50 +209,53 @@ class Streamer:
                 self._capture, self._open_log, epoch, self._interval, self._totals, self._errors
             )
 
-    def _due(self) -> _Due:
-        now, sender, published = time.monotonic(), self._sender, self._published
-        if sender is None:
-            return _Due.NOTHING
-        if now >= self._repair_at and not (self._writer and self._writer.is_alive()):
-            stranded = sender.failure or Position(sender.epoch, sender.lost) > published
-            stale = now >= self._snapshot_at and (
-                sender.sequence > published.sequence or self._capture.has_changes
-            )
-            if (
-                stranded
-                or stale
-                or self._totals.bytes > self._published_bytes + self._max_log_bytes
-            ):
-                return _Due.SNAPSHOT
-        return _Due.PARAMETERS if now >= self._parameters_at else _Due.NOTHING
-
-    def _agree_on_due(self) -> _Due:
-        """Clocks differ, so the first process decides, and says in how many steps it next will."""
-        if self._steps_to_skip:
-            self._steps_to_skip -= 1
-            return _Due.NOTHING
-        now, (then, steps) = time.monotonic(), self._last_agreement
-        steps = int(steps * self._parameter_interval / 4 / max(now - then, 1e-6))
-        due, steps = processes.numbers_of_first(
-            self._due(), np.clip(steps, 1, _MAX_STEPS_BETWEEN_AGREEMENTS)
-        )
-        self._steps_to_skip, self._last_agreement = steps - 1, (now, steps)
-        return _Due(due)
-
-    def _observe(self, model: Any) -> Any:
+    def _observe(self, model: Any, audit: bool) -> Any:
+        """Shows the capture the model as it is now, and returns that as a module."""
         self._model = model
         if callable(model) and not isinstance(model, nnx.Module):
             model = model()
+        if not isinstance(model, nnx.State):
+            self._module = model
+        if self._capture.broken:  # A table that was loaded may have changed the graph.
+            self._graph = nnx.graphdef(self._module)
         if isinstance(model, nnx.State):
             model = nnx.merge(self._graph, model)
-        self._capture.observe(model, self._publisher.parameters(model))
-        self._parameters_at = time.monotonic() + self._parameter_interval
+        started = time.monotonic()
+        # The capture is then broken, which brings a snapshot.
+        with contextlib.suppress(TableChangedError):
+            self._capture.observe(model, self._publisher.parameters(model))
+        if audit:
+            self._capture.audit(model)
+            self._schedule.audited(started)
+        self._schedule.observed(self._capture.num_records)
         return model
+
+    def _start_snapshot(self, model: Any) -> None:
+        try:
+            write = self._freeze(model)
+        except NonFiniteError as error:
+            self._errors.note(error, urgent=True)
+            return
+        if jax.process_count() > 1:
+            write()  # It has collectives, which only this thread may run.
+        else:
+            self._writer = threading.Thread(
+                target=self._survive, args=[write], name="jmemlayer-snapshot"
+            )
+            self._writer.start()
 
     def _freeze(self, model: Any) -> Callable[[], Path]:
         """Takes a snapshot's contents and position. What it returns writes them."""
-        started, model = time.monotonic(), self._observe(model)
-        position, ahead = self._sender.mark() if self._sender else (self._published, False)
+        started, model = time.monotonic(), self._observe(model, audit=True)
+        if not self._publisher.fits(model):
+            self._publisher = self._trace(model)
+            self._schedule.manifest = self._publisher.manifest
+        try:
+            frozen = self._publisher.freeze(model)
+        except NonFiniteError:
+            self._schedule.snapshot_failed(started)
+            raise
+        position, ahead = self._mark()
         failed, number = processes.numbers_of_first(
             bool(self._sender and self._sender.failure),
             self._snapshots.next_number() if self._snapshots else 0,
@@ -283,24 +266,23 @@ class Streamer:
                 self._sender.stop()
             self._capture.reset(model, self._publisher.parameters(model))
             self._open_epoch()
-            position, ahead = self._sender.mark() if self._sender else (self._published, False)
+            position, ahead = self._mark()
         stream = artifact.Stream(position, ahead, self._log_name, time.time())
-        path, frozen = artifact.snapshot_path(self.run, number), self._publisher.freeze(model)
+        path = artifact.snapshot_path(self.run, number)
         return functools.partial(self._write, path, frozen, stream, started, self._totals.bytes)
+
+    def _mark(self) -> tuple[Position, bool]:
+        return self._sender.mark() if self._sender else (self._schedule.published, False)
 
     def _write(
         self, path: Path, frozen: Frozen, stream: artifact.Stream, started: float, log_bytes: int
     ) -> Path:
         try:
             self._publisher.write(path, frozen, stream)
-        finally:
-            now = time.monotonic()
-            self._repair_at = now + max(_REPAIR_SECONDS, now - started)
-        rest = _SNAPSHOT_REST * (now - started) if self._num_snapshots else 0  # The first compiles.
-        self._snapshot_at = now + max(self._snapshot_interval, rest)
-        self._repair_at = min(self._repair_at, self._snapshot_at)
-        self._published, self._published_bytes = stream.position, log_bytes
-        self._num_snapshots, self._published_at = self._num_snapshots + 1, started
+        except Exception:
+            self._schedule.snapshot_failed(started)
+            raise
+        self._schedule.snapshot_written(started, stream.position, log_bytes)
         if self._snapshots and self._sender:
             self._sender.prune(*self._snapshots.added(path, stream.position))
         return path
@@ -328,4 +310,5 @@ def _locate(run: Path, stream: str | Path | None) -> tuple[str | Path, str]:
         return run / LOG, LOG
     if logs.is_url(stream):
         return stream, logs.without_password(str(stream))
-    return Path(stream).resolve(), str(Path(stream).resolve())
+    folder = paths.local(stream).resolve()
+    return folder, str(folder)

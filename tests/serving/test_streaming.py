@@ -15,7 +15,7 @@ from flax import nnx
 import jmemlayer as jml
 from jmemlayer import deltas, serving
 from jmemlayer.serving.artifacts import artifact
-from jmemlayer.serving.streaming import streamer
+from jmemlayer.serving.streaming import schedule, streamer
 from support.brokers import Broker, broker_for, eventually
 from support.streaming import EXAMPLE, Model, open_streamer, score, served, train, trained
 
@@ -216,7 +216,7 @@ def test_with_the_log_away_snapshots_serve_and_nothing_is_lost(run):
 
 
 def test_rows_go_out_with_no_further_call_and_a_long_log_brings_a_snapshot(tmp_path, monkeypatch):
-    monkeypatch.setattr(streamer, "_MIN_LOG_BYTES", 1)
+    monkeypatch.setattr(schedule, "_MIN_LOG_BYTES", 1)
     model, rng, seen = Model(), np.random.default_rng(0), []
     live = serving.Predictor.follow(
         tmp_path, timeout=None, warm_up=False, on_delta=lambda delta, _: seen.extend(delta.tables)
