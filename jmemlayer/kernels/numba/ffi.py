@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numba
 import numpy as np
 from llvmlite import binding
 from numba import types
 
 from jmemlayer.jax_internals import ffi_layout as layout
+from jmemlayer.kernels.numba.caching import compiled
 from jmemlayer.kernels.numba.intrinsics import (
     atomic_add,
     call,
@@ -62,17 +62,12 @@ def register(body: Body, number: int) -> str:
 @functools.cache
 def _register(body: Body, number: int) -> str:
     assert 0 <= number < _MAX_BODIES
-    _FUNCTIONS[number] = _compile(body, "void(int64, int64, int64)").address
-    _FUNCTIONS[_MAX_BODIES] = _compile(_help, "void(int64)").address
-    name, handler = f"jmemlayer_{body.__name__}", _compile(_handle, "int64(int64)")
+    _FUNCTIONS[number] = compiled(body, "void(int64, int64, int64)").address
+    _FUNCTIONS[_MAX_BODIES] = compiled(_help, "void(int64)").address
+    name, handler = f"jmemlayer_{body.__name__}", compiled(_handle, "int64(int64)")
     capsule = jax.ffi.pycapsule(ctypes.c_void_p(handler.address))
     jax.ffi.register_ffi_target(name, capsule, platform="cpu")
     return name
-
-
-@functools.cache  # Also keeps the machine code alive.
-def _compile(function: Callable[..., Any], signature: str) -> Any:
-    return numba.cfunc(signature, cache=True, error_model="numpy")(function)
 
 
 @inlined

@@ -1,0 +1,84 @@
+"""The CPU kernels' machine code, with folders that cannot be written and upgrades in place."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import jmemlayer as jml
+from jmemlayer.kernels.numba import caching
+
+# Root can write anywhere, so the process first gives up all of its capabilities.
+GATHER = """
+import ctypes
+assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522), (ctypes.c_uint32 * 6)()) == 0
+import numpy as np
+from jmemlayer.kernels import numba as kernels
+print(kernels.__file__, kernels.gather(np.uint8([7, 8]), np.int32([1, -1])).tolist())
+"""
+
+
+@pytest.fixture
+def machine():
+    """A read-only copy of the package and a read-only home, beside a /tmp that all may write."""
+    with tempfile.TemporaryDirectory() as temporary:
+        root = Path(temporary)
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(Path(jml.__file__).parent, root / "site" / "jmemlayer", ignore=ignore)
+        for name in "home", "tmp":
+            (root / name).mkdir()
+        for folder in (root, *(path for path in root.rglob("*") if path.is_dir())):
+            folder.chmod(0o555)
+        (root / "tmp").chmod(0o1777)
+        yield root
+
+
+def gather_on(machine, **variables):
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA", "XDG"))}
+    places = {"HOME": "home", "TMPDIR": "tmp", "PYTHONPATH": "site"}
+    variables |= {name: str(machine / place) for name, place in places.items()}
+    variables |= {"NUMBA_DEBUG_CACHE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run(
+        [sys.executable, "-c", GATHER],
+        env=inherited | variables,
+        cwd=machine,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert f"{machine}/site/jmemlayer/kernels/numba/__init__.py" in done.stdout
+    return done.stdout
+
+
+def test_machine_code_is_cached_without_a_home_and_never_stale(machine):
+    assert "[8, 0]" in gather_on(machine)
+    (private,) = (machine / "tmp").iterdir()
+    assert private.stat().st_mode & 0o777 == 0o700
+    again = gather_on(machine)
+    assert "[8, 0]" in again and "data loaded" in again and "data saved" not in again
+
+    called = machine / "site/jmemlayer/kernels/numba/intrinsics.py"
+    called.write_text(called.read_text().replace("args[1], 0)", "args[1], 9)"))
+    assert "[8, 9]" in gather_on(machine)
+
+
+def test_machine_code_is_never_cached_where_another_user_can_write(machine):
+    (machine / "tmp").chmod(0o777)  # With no sticky bit, anyone could replace a folder in it.
+    printed = gather_on(machine, NUMBA_CACHE_DIR=str(machine / "tmp"))
+    assert "[8, 0]" in printed and "[cache]" not in printed
+    assert not list((machine / "tmp").iterdir())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to another user")
+def test_a_folder_that_another_user_made_first_is_not_used(machine, monkeypatch):
+    theirs = machine / "tmp" / "jmemlayer-0"
+    theirs.mkdir(0o700)
+    os.chown(theirs, 65534, 65534)
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(machine / "tmp"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(machine / "home"))
+    assert caching._folder.__wrapped__().is_relative_to(machine / "home")
+    assert not list(theirs.iterdir())
