@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
@@ -212,10 +213,24 @@ def reporting_damage(path: str | Path) -> Iterator[None]:
     except (FormatError, MemoryError, PermissionError):
         raise
     except Exception as error:  # orbax raises plain `Exception` for a bad file.
+        if shortage := _memory_shortage(error):
+            raise MemoryError(
+                f"ran out of memory while loading {path}. Free some, or shard the tables over more"
+                f" devices with mesh=. {shortage}"
+            ) from error
         cause = str(error).partition("\n")[0][:200]
         raise FormatError(
             f"{path} is damaged, or is not what jmemlayer wrote: {type(error).__name__}: {cause}"
         ) from error
+
+
+def _memory_shortage(error: BaseException | None) -> BaseException | None:
+    """The error among `error` and its causes that says that the host or a device is full."""
+    from_xla = isinstance(error, jax.errors.JaxRuntimeError)
+    exhausted = from_xla and re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error))
+    if error is None or exhausted or isinstance(error, MemoryError):
+        return error
+    return _memory_shortage(error.__cause__)
 
 
 def _checksums(array: Array, block_rows: int | None) -> list[int]:

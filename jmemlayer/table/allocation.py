@@ -2,7 +2,6 @@
 
 import ctypes
 import mmap
-import os
 import sys
 from collections.abc import Container
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jmemlayer.jax_internals.tracing import is_tracing
+from jmemlayer.table import host_memory
 from jmemlayer.table.spec import TableSpec, first_device
 
 _LARGE_BYTES = 2**25
@@ -53,7 +53,7 @@ def check_fits(spec: TableSpec) -> None:
     needed, place = spec.shard_bytes, str(devices[0])
     if devices[0].platform == "cpu":
         needed, place = needed * len(devices), "this host"
-        limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        limit = host_memory.limit()
     else:
         limit = (devices[0].memory_stats() or {}).get("bytes_limit", needed)
     if needed > limit:
