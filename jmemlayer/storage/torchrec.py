@@ -12,7 +12,7 @@ from jmemlayer.kernels import Implementation
 from jmemlayer.table import rehashing
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.eviction import FIRST_TIME, LRU, MAX_TIME, TTL, Eviction, has_tiers
-from jmemlayer.table.geometry import DEFAULT_PROBE
+from jmemlayer.table.geometry import DEFAULT_PROBE, check_count
 from jmemlayer.table.ids import int64
 from jmemlayer.table.spec import CLOCK
 from jmemlayer.table.table import Table, make_spec
@@ -27,6 +27,7 @@ def from_torchrec(
     state_dict: Mapping[str, Any],
     name: str = "",
     *,
+    ttl_hours: int | None = None,
     capacity: int | None = None,
     eviction: Eviction = LRU(),
     admission: float = 1.0,
@@ -39,11 +40,16 @@ def from_torchrec(
 ) -> Table:
     """The IDs, rows, runtime metadata and recency of one `HashZchManagedCollisionModule` table.
 
-    TorchRec counts hours since 1970. They become seconds: pass `now=` in Unix seconds afterwards.
+    Under each of its policies, LRU included, TorchRec stores an ID's deadline: the hour of its
+    last use plus a TTL that is not in the state dict. Hours become seconds, so pass `now=` in Unix
+    seconds afterwards.
 
     Args:
         state_dict: Unsharded arrays, or anything else that `np.asarray` takes.
         name: The table's, if there are several.
+        ttl_hours: TorchRec's `single_ttl`, which gives the true time of each ID's last use.
+            Without it, a `TTL` table keeps the deadlines. Any other keeps the IDs' order and the
+            gaps between them, from time 0, so that each is older than whatever is written next.
         capacity: By default TorchRec's, or more if that would be over 60% full: the hash differs,
             so the IDs have to be placed again.
         eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
@@ -60,8 +66,8 @@ def from_torchrec(
         raise KeyError(f"no keys end in '{name}.{_IDENTITIES}' and '{name}.{_WEIGHT}'")
     if identities.dtype != np.int64:
         raise TypeError(
-            f"the identities are {identities.dtype}: with input_hash_size set, TorchRec does not"
-            " keep the raw IDs"
+            f"the identities are {identities.dtype}, but TorchRec keeps raw IDs as int64. Export"
+            " the state dict again without converting its integers."
         )
     hours, features = (_find(state_dict, name, part) for part in (_METADATA, _FEATURES))
     for array in identities, weights, hours, features:
@@ -73,8 +79,20 @@ def from_torchrec(
     spec = make_spec(
         capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
     ).placed(implementation, mesh, axes)
-    seconds = np.zeros(len(slots), np.int64) if hours is None else hours[slots, 0] * np.int64(_HOUR)
-    seconds = seconds.clip(0, MAX_TIME).astype(np.uint32)
+    # The longest lifetime, so that no ID seems to have been used after the newest.
+    lifetimes = spec.eviction.lifetimes if isinstance(spec.eviction, TTL) else (0,)
+    tier, lifetime = len(lifetimes) - 1, lifetimes[-1]
+    deadlines = (
+        np.zeros(len(slots), np.int64) if hours is None else hours[slots, 0] * np.int64(_HOUR)
+    )
+    if ttl_hours is not None:
+        ahead = check_count("ttl_hours", ttl_hours, MAX_TIME // _HOUR, 0) * _HOUR
+    elif isinstance(spec.eviction, TTL):
+        ahead = lifetime
+    else:
+        ahead = deadlines.min(where=deadlines > 0, initial=MAX_TIME)
+    last_used = (deadlines - ahead).clip(0, MAX_TIME - lifetime)
+    stamps = (last_used + lifetime + FIRST_TIME).astype(np.uint32)
 
     def chunks() -> Iterator[Batch]:
         size = rehashing.chunk_size(spec)
@@ -88,8 +106,8 @@ def from_torchrec(
                 int64(identities[part, 0]).words,
                 values,
                 positions < len(slots),
-                np.zeros(size, np.uint8) if has_tiers(spec.eviction) else None,
-                stamps=seconds.take(positions, mode="clip") + np.uint32(FIRST_TIME),
+                np.full(size, tier, np.uint8) if has_tiers(spec.eviction) else None,
+                stamps=stamps.take(positions, mode="clip"),
             )
 
     table = rehashing.fill(spec, chunks())
@@ -98,9 +116,7 @@ def from_torchrec(
             f"{len(slots) - int(table.size):,} of {len(slots):,} entries were not placed. Use a"
             " larger capacity or max_probe, and check for repeated IDs and non-finite rows."
         )
-    # Under TTL the metadata are deadlines.
-    lifetime = spec.eviction.lifetimes[-1] if isinstance(spec.eviction, TTL) else 0
-    clock = np.uint32(max(0, int(seconds.max(initial=0)) - lifetime))
+    clock = np.uint32(last_used.max(initial=0))
     counters = table.arrays[spec.counters_name].at[CLOCK].set(clock)
     return Table(table.arrays | {spec.counters_name: counters}, spec)
 
