@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import os
 import signal
 import sys
 
@@ -20,8 +21,18 @@ app = typer.Typer(
 for commands in train, score, serve, compare:
     app.add_typer(commands.app)
 
+_MEMORY_SETTINGS = {
+    "XLA_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_ALLOCATOR",
+    "XLA_PYTHON_CLIENT_MEM_FRACTION",
+    "XLA_PYTHON_CLIENT_PREALLOCATE",
+}
+
 
 def main() -> None:
+    # JAX would take three quarters of a GPU at once, so that no second command could start on it.
+    if not _MEMORY_SETTINGS & os.environ.keys():
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # As for Ctrl-C, unwinding removes a half-written run.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):

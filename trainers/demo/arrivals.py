@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -33,8 +34,11 @@ def run_live_demo(folder: Path) -> list[dict[str, Any]]:
         pyarrow.csv.write_csv(pq.read_table(path.with_suffix(".parquet")), path)
     data = dataclasses.replace(data, events=events, items=items, follow=True)
     command = [sys.executable, "-P", "-m", __name__, str(run), str(items)]
+    on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}  # This process may hold all of the GPU.
     # In a session of its own, so that Ctrl-C reaches the trainer alone.
-    with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as predictor:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=on_cpu, start_new_session=True
+    ) as predictor:
         done = threading.Event()
 
         def watch() -> None:
