@@ -1,45 +1,181 @@
-"""The choice between the implementations of the table's kernels. `xla` defines their meaning."""
+"""The table's kernels, in the implementation that suits the device. `xla` defines their meaning.
 
+The choice is made as each program is compiled, so a table may move between devices.
+"""
+
+import dataclasses
 import functools
 import importlib
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
+import jax.numpy as jnp
+from jax import Array
 
+from jmemlayer.jax_internals import deferred
+from jmemlayer.jax_internals.deferred import Target, Type
 from jmemlayer.jax_internals.tracing import is_tracing
+from jmemlayer.kernels import hashing, xla
 
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 
 _HOPPER = "9.0"
+_PLATFORMS = {"numba": "cpu", "pallas": "gpu"}  # The other implementations run anywhere.
 
 
-def resolve(implementation: Implementation, device: jax.Device) -> Implementation:
-    """The implementation to run on `device`. One asked for by name either runs or raises."""
+def check(implementation: Implementation, device: jax.Device) -> None:
+    """Raises `ValueError` unless `implementation` runs on `device`."""
     if implementation not in get_args(Implementation):
         raise ValueError(
             f"implementation must be one of {get_args(Implementation)}, not {implementation!r}"
         )
-    needs = {"numba": "cpu", "pallas": "gpu"}.get(implementation, device.platform)
     # Under `eval_shape`, a table may be meant for a compiler that targets another machine.
-    if needs != device.platform and not is_tracing():
+    if not is_tracing():
+        resolve(implementation, Target.of(device))
+
+
+def resolve(implementation: Implementation, target: Target) -> Implementation:
+    """The implementation to run on `target`. One asked for by name either runs or raises."""
+    if implementation == "auto":
+        if target.platform == "cpu":
+            return "numba"
+        return "pallas" if target.compute_capability == _HOPPER else "xla"
+    needs = _PLATFORMS.get(implementation)
+    if needs and target.platform not in (needs, None):
         raise ValueError(
-            f"implementation={implementation!r} needs a {needs.upper()}, but the table is on"
-            f" {device}. Use 'auto', or 'pallas_interpret' to check the GPU kernels on a CPU."
+            f"implementation={implementation!r} needs a {needs.upper()}, but the table is used on"
+            f" a {str(target.platform).upper()}. Create or restore it with implementation='auto',"
+            " or with 'pallas_interpret' to check the GPU kernels on a CPU."
         )
-    if implementation != "auto":
-        return implementation
-    if device.platform == "cpu":
-        return "numba"
-    return "pallas" if getattr(device, "compute_capability", None) == _HOPPER else "xla"
+    return implementation
 
 
-@functools.cache
-def load(implementation: Implementation) -> Any:
-    """The kernels of a resolved implementation. Numba and Pallas are slow to import."""
-    if not implementation.startswith("pallas"):
-        return importlib.import_module(f"jmemlayer.kernels.{implementation}")
-    pallas = importlib.import_module("jmemlayer.pallas_kernels")
-    interpret = implementation == "pallas_interpret"
-    own = {k: functools.partial(getattr(pallas, k), interpret=interpret) for k in pallas.__all__}
-    return SimpleNamespace(argmax_by_key=load("xla").argmax_by_key, **own)
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """The kernels of one implementation. Each means what its namesake in `xla.py` does."""
+
+    implementation: Implementation
+
+    def probe(
+        self,
+        tags: Array,
+        keys: Array,
+        query_tags: Array,
+        query_keys: Array,
+        homes: Array,
+        /,
+        **window: int,
+    ) -> Array:
+        operands = tags, keys, query_tags, query_keys, homes
+        return self._call("probe", [(homes.shape, jnp.int32)], operands, 2, window)[0]
+
+    def oldest(self, stamps: Array, homes: Array, **window: int) -> list[Array]:
+        results = [(homes.shape, jnp.int32), (homes.shape, jnp.uint32)]
+        return self._call("oldest", results, (stamps, homes), 1, window)
+
+    def gather(self, column: Array, slots: Array) -> Array:
+        rows = slots.shape + column.shape[1:], column.dtype
+        return self._call("gather", [rows], (column, slots), 1)[0]
+
+    def gather_dequantized(self, codes: Array, scales: Array, slots: Array) -> Array:
+        rows = slots.shape + codes.shape[1:], jnp.float32
+        return self._call("gather_dequantized", [rows], (codes, scales, slots), 2)[0]
+
+    def scatter(self, column: Array, slots: Array, values: Array) -> Array:
+        return self._call("scatter", [(column.shape, column.dtype)], (column, slots, values))[0]
+
+    def argmax_by_key(self, keys: Array, ranks: Array) -> Array:
+        return self._call("argmax_by_key", [(ranks.shape, jnp.int32)], (keys, ranks))[0]
+
+    def locate(self, tags: Array, keys: Array, query_keys: Array, /, **window: int) -> list[Array]:
+        """The hash and then `probe`, in a whole table: the slots, hits, homes and tags."""
+        return self._call("locate", _located(query_keys), (tags, keys, query_keys), 2, window)
+
+    def locate_dequantized(
+        self,
+        tags: Array,
+        keys: Array,
+        codes: Array,
+        scales: Array,
+        query_keys: Array,
+        **window: int,
+    ) -> list[Array]:
+        """`locate`'s results, and then `gather_dequantized`'s."""
+        rows = query_keys.shape[:1] + codes.shape[1:], jnp.float32
+        operands = tags, keys, codes, scales, query_keys
+        return self._call("locate_dequantized", [*_located(query_keys), rows], operands, 4, window)
+
+    def _call(
+        self,
+        name: str,
+        results: list[Type],
+        operands: tuple[Array, ...],
+        columns: int | None = None,
+        window: dict[str, int] | None = None,
+    ) -> list[Array]:
+        """A kernel that only reads takes its `columns` first, and the batch after them."""
+        choice = _Choice(self.implementation, name, tuple((window or {}).items()))
+        return deferred.call(choice, results, *operands, shared=columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    implementation: Implementation
+    name: str
+    window: tuple[tuple[str, int], ...]
+
+    def __call__(self, target: Target) -> Callable[..., Any]:
+        implementation = resolve(self.implementation, target)
+        kernel = functools.partial(_load(implementation, self.name), **dict(self.window))
+        if implementation == "xla" and target.platform != "cpu" and self.name.startswith("gather"):
+            # On a GPU, XLA would repeat the read inside each fusion that uses it. Some of those
+            # come after the column is written, so it would copy the column to keep the old one.
+            return lambda *operands: jax.lax.optimization_barrier(kernel(*operands))
+        return kernel
+
+
+def _load(implementation: Implementation, name: str) -> Callable[..., Any]:
+    """Numba and Pallas are slow to import, so each waits until a program needs it."""
+    if implementation == "numba":
+        return getattr(importlib.import_module("jmemlayer.kernels.numba"), name)
+    if name in _UNFUSED:
+        return functools.partial(_UNFUSED[name], Kernels(implementation))
+    if implementation == "xla" or name == "argmax_by_key":
+        return getattr(xla, name)
+    kernel = getattr(importlib.import_module("jmemlayer.pallas_kernels"), name)
+    return functools.partial(kernel, interpret=implementation == "pallas_interpret")
+
+
+def _located(query_keys: Array) -> list[Type]:
+    return [(query_keys.shape[:1], dtype) for dtype in (jnp.int32, bool, jnp.int32, jnp.uint32)]
+
+
+def _locate(
+    run: Kernels, tags: Array, keys: Array, query_keys: Array, **window: int
+) -> list[Array]:
+    size = window["bucket_size"]
+    homes, query_tags = hashing.address(query_keys[:, 0], query_keys[:, 1], len(tags) // size, size)
+    homes = homes.astype(jnp.int32)
+    slots = run.probe(tags, keys, query_tags, query_keys, homes, **window)
+    return [slots, slots >= 0, homes, query_tags]
+
+
+def _locate_dequantized(
+    run: Kernels,
+    tags: Array,
+    keys: Array,
+    codes: Array,
+    scales: Array,
+    query_keys: Array,
+    **window: int,
+) -> list[Array]:
+    located = run.locate(tags, keys, query_keys, **window)
+    return [*located, run.gather_dequantized(codes, scales, located[0])]
+
+
+# Only Numba gains from having these as one kernel.
+_UNFUSED: dict[str, Callable[..., list[Array]]] = {
+    "locate": _locate,
+    "locate_dequantized": _locate_dequantized,
+}

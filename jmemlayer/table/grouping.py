@@ -1,10 +1,12 @@
 """Groups the equal keys of a batch: this both deduplicates IDs and settles conflicts for slots."""
 
-import jax
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jmemlayer import kernels
+from jmemlayer.jax_internals import deferred
 from jmemlayer.kernels import xla
 
 
@@ -19,7 +21,7 @@ def find_leaders(
     if preferred is not None:
         ranks += jnp.where(preferred, jnp.int32(len(keys)), 0)
     words = keys.astype(jnp.uint32).reshape(len(keys), -1)
-    return kernels.load(implementation).argmax_by_key(words, jnp.where(live, ranks, -1))
+    return kernels.Kernels(implementation).argmax_by_key(words, jnp.where(live, ranks, -1))
 
 
 def positions(array: Array) -> Array:
@@ -38,8 +40,14 @@ def max_to_leaders(values: Array, leaders: Array) -> Array:
 
 def sum_to_leaders(values: Array, leaders: Array) -> Array:
     """Each group's sum, at its leader, with the same rounding on every run."""
-    if jax.default_backend() != "cpu":
-        return sorted_sum_to_leaders(values, leaders)
+    return deferred.call(_choose_sum, [(values.shape, values.dtype)], values, leaders)[0]
+
+
+def _choose_sum(target: deferred.Target) -> Callable[[Array, Array], Array]:
+    return _scattered_sum_to_leaders if target.platform == "cpu" else sorted_sum_to_leaders
+
+
+def _scattered_sum_to_leaders(values: Array, leaders: Array) -> Array:
     leads = leaders == positions(leaders)
     repeats = jnp.where(leads[:, None], values, 0).at[jnp.where(leads, -1, leaders)]
     return repeats.add(values, mode="drop", wrap_negative_indices=False)

@@ -52,7 +52,7 @@ class Shard:
 
     def __init__(self, spec: TableSpec, columns: Columns) -> None:
         self.spec, self.columns = spec, dict(columns)
-        self._kernels = kernels.load(spec.implementation)
+        self._kernels = kernels.Kernels(spec.implementation)
         self._first_slot = (
             lax.axis_index(spec.placement.axes) * spec.shard_slots if spec.placement else 0
         )
@@ -89,9 +89,9 @@ class Shard:
             *found, rows = self._kernels.locate_dequantized(
                 columns["tags"],
                 columns["keys"],
-                keys,
                 columns["rows"],
                 columns["scales"],
+                keys,
                 **spec.geometry.window,
             )
             return Located(*found), rows

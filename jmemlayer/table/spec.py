@@ -93,9 +93,16 @@ class TableSpec:
         return self.dtype == "int8"
 
     @property
+    def likely_implementation(self) -> kernels.Implementation:
+        """What "auto" means on the mesh or the default device. Only speed may depend on it."""
+        if self.implementation != "auto":
+            return self.implementation
+        return kernels.resolve("auto", kernels.Target.of(first_device(self.placement)))
+
+    @property
     def on_one_cpu(self) -> bool:
         """Whether the number of operations, and not their size, decides what a small call costs."""
-        return self.placement is None and self.implementation == "numba"
+        return self.placement is None and self.likely_implementation == "numba"
 
     @property
     def columns(self) -> tuple[Column, ...]:
@@ -157,8 +164,8 @@ class TableSpec:
     ) -> TableSpec:
         """This table on `mesh`, or on the default device, with kernels that run there."""
         placement = Placement.over(mesh, axes)
-        resolved = kernels.resolve(implementation, first_device(placement))
-        spec = dataclasses.replace(self, implementation=resolved, placement=placement)
+        kernels.check(implementation, first_device(placement))
+        spec = dataclasses.replace(self, implementation=implementation, placement=placement)
         if spec.shard_slots * spec.num_shards >= 2**31:
             raise ValueError("padded to whole buckets a device, the table passes 2**31 slots")
         return spec

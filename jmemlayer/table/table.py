@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jmemlayer.jax_internals import ordering
-from jmemlayer.kernels import Implementation
+from jmemlayer.kernels import Implementation, Target, resolve
 from jmemlayer.kernels.quantization import dequantize
 from jmemlayer.table import allocation, batches, eviction, programs
 from jmemlayer.table.eviction import LRU, Eviction
@@ -117,7 +117,12 @@ class Table:
 
     @property
     def implementation(self) -> str:
-        return self.spec.implementation
+        """The kernels that run where the table now is."""
+        tags = self.arrays.get("tags")
+        concrete = isinstance(tags, Array) and not isinstance(tags, jax.core.Tracer)
+        if self.spec.implementation != "auto" or not concrete:
+            return self.spec.likely_implementation
+        return resolve("auto", Target.of(next(iter(self.arrays["tags"].devices()))))
 
     @property
     def size(self) -> Array:

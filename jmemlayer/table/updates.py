@@ -174,11 +174,11 @@ def _in_chunks(spec: TableSpec, step: Step) -> Step:
 
     def chunked(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array]:
         count = len(live)
-        if count < 2 * size or spec.implementation != "numba":
+        if count < 2 * size or spec.likely_implementation != "numba":
             return step(columns, change, live)
         # Only live entries are visited, so a batch costs what its distinct IDs do.
         (order,) = jnp.nonzero(live, size=count + -count % size, fill_value=-1)
-        gather = kernels.load(spec.implementation).gather
+        gather = kernels.Kernels(spec.implementation).gather
 
         def chunk(index: Array, state: tuple[Columns, Array]) -> tuple[Columns, Array]:
             taken = lax.dynamic_slice_in_dim(order, index * size, size).astype(jnp.int32)

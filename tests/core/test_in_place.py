@@ -16,7 +16,25 @@ from support.tables import COMPILED_IMPLEMENTATIONS, assert_in_place
 
 CAPACITY, DIM = 2**23, 8
 IDS, ROWS = jml.int64(np.arange(64)), np.ones((64, DIM), np.float32)
-every_implementation = pytest.mark.parametrize("implementation", COMPILED_IMPLEMENTATIONS)
+every_implementation = pytest.mark.parametrize(
+    "implementation",
+    [
+        *COMPILED_IMPLEMENTATIONS,
+        *(
+            pytest.param(name, marks=pytest.mark.h100_compile, id=f"{name}-h100")
+            for name in ("xla", "pallas")
+        ),
+    ],
+)
+
+
+@pytest.fixture
+def compile_step(request):
+    """Compiles a jitted function for this machine, or for an H100 if the case is marked so."""
+    if request.node.get_closest_marker("h100_compile"):
+        h100.require_compiler()
+        return h100.compile_for_h100
+    return lambda step, *args: step.lower(*args).compile()
 
 
 def read_then_write(table, ids, rows):
@@ -68,9 +86,9 @@ def abstract_table(implementation):
         take_then_put,
     ],
 )
-def test_table_steps(implementation, step):
+def test_table_steps(compile_step, implementation, step):
     table = abstract_table(implementation)
-    compiled = jax.jit(step, donate_argnums=0).lower(table, IDS, ROWS).compile()
+    compiled = compile_step(jax.jit(step, donate_argnums=0), table, IDS, ROWS)
     assert_in_place(compiled, table.spec.shard_bytes, CAPACITY)
 
 
@@ -108,10 +126,10 @@ def training_step(model, loss_fn=loss, **options):
     ],
     ids=["plain", "remat", "l2-microbatches"],
 )
-def test_layer_steps(implementation, layer_options, step_options):
+def test_layer_steps(compile_step, implementation, layer_options, step_options):
     model = nnx.eval_shape(lambda: Model(implementation=implementation, **layer_options))
     step, state, table_bytes = training_step(model, **step_options)
-    assert_in_place(step.lower(state, IDS, ROWS).compile(), table_bytes, CAPACITY)
+    assert_in_place(compile_step(step, state, IDS, ROWS), table_bytes, CAPACITY)
 
 
 def test_a_step_that_the_cpu_takes_in_chunks():
@@ -120,16 +138,6 @@ def test_a_step_that_the_cpu_takes_in_chunks():
     step, state, table_bytes = training_step(model)
     compiled = step.lower(state, jml.int64(np.arange(batch)), ROWS.repeat(1024, axis=0)).compile()
     assert_in_place(compiled, table_bytes, capacity)
-
-
-@pytest.mark.h100_compile
-def test_the_pallas_step_compiles_for_an_h100():
-    h100.require_compiler()
-    model = nnx.eval_shape(lambda: Model(dim=128, implementation="pallas"))
-    step, state, table_bytes = training_step(model)
-    report = h100.compile_for_h100(step, state, IDS, ROWS)
-    assert report.launches
-    assert_in_place(report, table_bytes, CAPACITY)
 
 
 @pytest.mark.h100_compile

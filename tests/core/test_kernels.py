@@ -49,7 +49,10 @@ def test_windows(implementation, buckets, bucket_size, max_probe, empty):
         found.append(stops[0] if stops and tags[stops[0]] else -1)
         oldest.append(min(slots, key=stamps.__getitem__, default=-1))
 
-    run, window = kernels.load(implementation), {"bucket_size": bucket_size, "max_probe": max_probe}
+    run, window = (
+        kernels.Kernels(implementation),
+        {"bucket_size": bucket_size, "max_probe": max_probe},
+    )
     probe = jax.jit(lambda *arrays: run.probe(*arrays, **window))
     assert probe(tags, keys, query_tags, query_keys, homes).tolist() == found
     slots, lowest = jax.jit(lambda *arrays: run.oldest(*arrays, **window))(stamps, homes)
@@ -63,7 +66,7 @@ def test_windows(implementation, buckets, bucket_size, max_probe, empty):
     [("uint8", ()), ("uint16", ()), ("uint32", (3, 2)), ("bfloat16", (17,)), ("float32", (600,))],
 )
 def test_rows(implementation, dtype, shape):
-    rng, run = np.random.default_rng(0), kernels.load(implementation)
+    rng, run = np.random.default_rng(0), kernels.Kernels(implementation)
     column, values = ((rng.random((n, *shape)) * 200).astype(jnp.dtype(dtype)) for n in (100, 64))
     slots = np.int32([*rng.permutation(np.arange(1, 99))[:58], 0, 99, 100, *OUTSIDE])
     gathered, scattered = np.zeros_like(values), column.copy()
@@ -77,7 +80,7 @@ def test_rows_of_a_column_beyond_the_cpus_cache(dim):
     rng, size = np.random.default_rng(0), 200_000
     slots = np.int32([*rng.permutation(size - 2)[:5000] + 1, 0, size - 1, size, *OUTSIDE])
     values, expected = rng.random((len(slots), dim), np.float32), np.ones((size, dim), np.float32)
-    scattered = jax.jit(kernels.load("numba").scatter)(expected.copy(), slots, values)
+    scattered = jax.jit(kernels.Kernels("numba").scatter)(expected.copy(), slots, values)
     expected[slots[:5002]] = values[:5002]
     np.testing.assert_array_equal(scattered, expected)
 
@@ -88,7 +91,7 @@ def test_dequantized_rows(implementation, dim):
     rng = np.random.default_rng(0)
     codes, scales = rng.integers(-127, 128, (50, dim), np.int8), rng.random(50, np.float32)
     slots = np.int32([*range(50), 50, *OUTSIDE])
-    rows = jax.jit(kernels.load(implementation).gather_dequantized)(codes, scales, slots)
+    rows = jax.jit(kernels.Kernels(implementation).gather_dequantized)(codes, scales, slots)
     np.testing.assert_array_equal(rows, np.pad(codes * scales[:, None], [(0, 4), (0, 0)]))
 
 

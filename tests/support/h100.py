@@ -46,6 +46,7 @@ gpu_device_info {
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
+_HOPPER = "major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES"
 _CALL_TARGET = "mosaic_gpu_v2"
 
 
@@ -98,11 +99,13 @@ def require_compiler():
 
 
 @functools.cache
-def h100_mesh(count=1):
-    """A mesh of `count` compile-only H100s along the axis "gpu"."""
+def h100_mesh(count=1, compute_capability=9):
+    """A mesh of `count` compile-only H100s along the axis "gpu", or of older GPUs as large."""
     require_compiler()
+    older = f"major: {compute_capability} minor: 0"
+    config = _H100 if compute_capability == 9 else _H100.replace(_HOPPER, older)
     topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_H100, topology=f"1x1x{count}"
+        platform="cuda", target_config=config, topology=f"1x1x{count}"
     )
     return jax.sharding.Mesh(topology.devices, ("gpu",))
 

@@ -61,7 +61,7 @@ def locate(
 
 
 def locate_dequantized(
-    tags: Array, keys: Array, query_keys: Array, codes: Array, scales: Array, **window: int
+    tags: Array, keys: Array, codes: Array, scales: Array, query_keys: Array, **window: int
 ) -> list[Array]:
     """`locate`'s results, and then `gather_dequantized`'s. A helping thread wakes once for both."""
     rows = _dequantized(codes, scales, len(query_keys))
@@ -109,9 +109,7 @@ def _call(
     body: ffi.Body, plan: tuple[Any, ...], results: Any, *operands: Array, **options: Any
 ) -> Any:
     number = handlers.BODIES.index(body)
-    call = jax.ffi.ffi_call(
-        ffi.register(body, number), results, vmap_method="sequential", **options
-    )
+    call = jax.ffi.ffi_call(ffi.register(body, number), results, **options)
     return call(ffi.plan(number, *plan), *operands)
 
 
