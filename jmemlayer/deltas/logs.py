@@ -6,6 +6,7 @@ from typing import Protocol
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from jmemlayer.deltas.folder_log import FolderLog
+from jmemlayer.storage import paths
 
 _REDIS_SCHEMES = ("redis", "rediss")
 
@@ -34,7 +35,7 @@ class Log(Protocol):
 def open_log(location: str | Path, epoch: int) -> Log:
     """The log of `epoch`, in a folder or at a `redis://` URL. It connects on first use."""
     if not is_url(location):
-        return FolderLog(Path(location), epoch)
+        return FolderLog(paths.local(location), epoch)
     without_password(str(location))  # Refuses a URL whose password redis-py's errors would show.
     try:
         from jmemlayer.deltas.redis_log import RedisLog
@@ -56,7 +57,8 @@ def without_password(url: str) -> str:
     parts = urlsplit(url)
     if "@" in parts.path + parts.query + parts.fragment:
         raise ValueError("in a stream's URL, percent-encode any /, ?, # or @ of the password")
-    user = f"{parts.username}@" if parts.username else ""
+    # With no colon, as in redis://secret@host, what precedes the @ may be the password.
+    user = f"{parts.username}@" if parts.username and parts.password is not None else ""
     options = [(key, value) for key, value in parse_qsl(parts.query) if "password" not in key]
     host = parts.netloc.rpartition("@")[2]
     return parts._replace(netloc=user + host, query=urlencode(options)).geturl()

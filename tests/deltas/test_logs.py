@@ -57,6 +57,7 @@ def test_a_reader_waits_for_the_next_message(open_log):
     ("url", "shown"),
     [
         ("redis://:secret@127.0.0.1:1/2", "redis://127.0.0.1:1/2"),
+        ("redis://secret@127.0.0.1:1", "redis://127.0.0.1:1"),
         ("rediss://me:se@cret@[::1]:1?db=3", "rediss://me@[::1]:1?db=3"),
         ("redis://127.0.0.1?password=secret&ssl_password=secret&db=1", "redis://127.0.0.1?db=1"),
     ],

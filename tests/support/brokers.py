@@ -5,6 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import threading
 import time
 
 import pytest
@@ -39,6 +40,7 @@ class Broker:
 
     def start(self):
         options = ["--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        options += ["--repl-diskless-sync-delay", "0"]
         options += ["--requirepass", self._password] if self._password else []
         self.process = subprocess.Popen(
             [PROGRAM, *options], cwd=self._folder.name, stdout=subprocess.DEVNULL
@@ -61,6 +63,40 @@ class Broker:
         self.client.close()
         self.kill()
         self._folder.cleanup()
+
+
+class Proxy:
+    """A stable address in front of `target`, a broker. Open connections stay where they are."""
+
+    def __init__(self, target, bytes_per_second=None):
+        self.target, self._rate = target, bytes_per_second
+        self._sockets = [socket.create_server(("127.0.0.1", 0))]
+        self.url = f"redis://127.0.0.1:{self._sockets[0].getsockname()[1]}/0"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                client = self._sockets[0].accept()[0]
+                server = socket.create_connection(("127.0.0.1", self.target.port))
+                self._sockets += [client, server]
+                for ends in (client, server), (server, client):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                sink.sendall(data)
+                time.sleep(len(data) / self._rate if self._rate else 0)
+            sink.shutdown(socket.SHUT_WR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for each in self._sockets:
+            with each, contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager
