@@ -47,6 +47,8 @@ def inspect(
     report: dict[str, Any] = {
         "versions": {
             "jmemlayer": importlib.metadata.version("jmemlayer"),
+            "jax": jax.__version__,
+            "published_with_jax": source.jax_version,
             "artifact_format": artifact.VERSION,
             "delta_format": message.VERSION,
         },

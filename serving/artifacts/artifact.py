@@ -17,7 +17,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jmemlayer.deltas import logs
 from jmemlayer.deltas.message import Position
 from jmemlayer.kernels import Implementation
-from jmemlayer.storage import folders, numbered
+from jmemlayer.serving.artifacts import jax_versions
+from jmemlayer.storage import folders, numbered, paths
 from jmemlayer.table import allocation
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
@@ -142,6 +143,8 @@ class Artifact:
             self.manifest = Manifest.from_json(self.folder.about)
             stream = self.folder.about.get("stream")
             self.stream = Stream.from_json(stream) if stream else None
+            # Early artifacts do not record which jax published them.
+            self.jax_version = msgspec.convert(self.folder.about.get("jax"), str | None)
 
     @property
     def lineage(self) -> str:
@@ -152,8 +155,11 @@ class Artifact:
 
     def function(self, name: str) -> export.Exported:
         data = self.folder.read_file(name)
-        with folders.reporting_damage(self.path):
-            return export.deserialize(bytearray(data))
+        with (
+            folders.reporting_damage(self.path),
+            jax_versions.naming_both(self.path, self.jax_version),
+        ):
+            return jax_versions.deserialize(data)
 
     def load(
         self, implementation: Implementation = "auto", mesh: Mesh | None = None
@@ -200,7 +206,7 @@ def snapshots(run: str | Path) -> list[Path]:
 
 def find(path: str | Path) -> Path:
     """`path` if it is an artifact; if it is a training run, its newest."""
-    if (Path(path) / folders.MANIFEST).exists():
+    if (paths.local(path) / folders.MANIFEST).exists():
         return Path(path)
     if not snapshots(path):
         cause = "holds no published model" if Path(path).exists() else "does not exist"

@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from jmemlayer.deltas.message import Delta
 from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
-from jmemlayer.serving.artifacts import artifact, tensors
+from jmemlayer.serving.artifacts import artifact, jax_versions, tensors
 from jmemlayer.serving.artifacts.scoring import check_stages, run_stages
 from jmemlayer.serving.streaming.live import LivePredictor, PredictorReplica
 from jmemlayer.storage import folders
@@ -54,6 +54,10 @@ class Predictor:
         self._lock: threading.Lock = replaces._lock if replaces else threading.Lock()
         if replaces and replaces._programs.identity == self._programs.identity:
             self._programs = replaces._programs
+        if source.jax_version not in (None, jax.__version__):
+            # Only compiling shows whether this jax has every operation that the other one used.
+            with jax_versions.naming_both(self.path, source.jax_version):
+                self._programs.score(PADDED_SIZES[0], False)
 
     @classmethod
     def load(

@@ -11,11 +11,11 @@ from jax import Array, export
 
 from jmemlayer.jax_internals.exporting import without_locations
 from jmemlayer.layers.table_layer import table_layers
-from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts import artifact, jax_versions
 from jmemlayer.serving.artifacts.scoring import run_stages
 from jmemlayer.serving.artifacts.staging import Stages
 from jmemlayer.serving.encoding.features import Encoding
-from jmemlayer.storage import folders
+from jmemlayer.storage import folders, paths
 from jmemlayer.table.table import Table
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
@@ -50,6 +50,7 @@ def publish(
         per_request: The inputs that have one row, which all the candidates share.
         encoding: How raw columns become these inputs, kept for `Predictor.encoding`.
     """
+    path = paths.local(path)
     publisher = Publisher(
         model, score_fn, example_inputs, per_request=per_request, encoding=encoding
     )
@@ -117,6 +118,7 @@ class Publisher:
             arrays |= {artifact.table_key(index, k): v for k, v in table.arrays.items()}
             blocks |= {artifact.table_key(index, k): v for k, v in table.spec.block_rows.items()}
         about = self.manifest.to_json() | {"stream": stream and stream._asdict()}
+        about["jax"] = jax.__version__
         folders.write(path, artifact.FORMAT, artifact.VERSION, about, arrays, blocks, self._files)
 
 
@@ -143,7 +145,7 @@ def export_functions(stages: Stages) -> dict[str, bytes]:
     tables = {path: spec.abstract_arrays() for path, spec in specs.items()}
     parameters, inputs, _ = stages.abstract_arguments(0)
     exported[artifact.PORTABLE] = _export(portable, parameters, tables, inputs)
-    return {name: bytes(function.serialize()) for name, function in exported.items()}
+    return {name: jax_versions.serialize(function) for name, function in exported.items()}
 
 
 def _export(function: Callable[..., Any], *arguments: Any) -> export.Exported:

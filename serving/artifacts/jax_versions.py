@@ -1,0 +1,57 @@
+"""Lets every supported jax run the functions that any other exported."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+from jax import export
+from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
+from jax.interpreters.mlir import make_ir_context
+
+from jmemlayer.storage.folders import FormatError
+
+OLDEST_STABLEHLO = "1.17.0"  # The newest that the oldest supported jax, 0.10.2, can read.
+
+
+def serialize(function: export.Exported) -> bytes:
+    """`jax.export` alone writes StableHLO that a jax more than four weeks older cannot read."""
+    try:
+        with make_ir_context():
+            module = deserialize_portable_artifact(function.mlir_module_serialized)
+            older = serialize_portable_artifact(module, OLDEST_STABLEHLO, True)
+        function = dataclasses.replace(function, mlir_module_serialized=older)
+    except jax.errors.JaxRuntimeError as error:
+        logging.getLogger("jmemlayer").warning(
+            "the model uses an operation that an older jax lacks, so serve it with jax %s: %s",
+            jax.__version__,
+            error,
+        )
+    return bytes(function.serialize())
+
+
+def deserialize(data: bytes) -> export.Exported:
+    function = export.deserialize(bytearray(data))
+    with make_ir_context():  # jax would not read the program until its first compilation.
+        deserialize_portable_artifact(function.mlir_module_serialized)
+    return function
+
+
+@contextlib.contextmanager
+def naming_both(path: Path, published_with: str | None) -> Iterator[None]:
+    """If another jax published `path`, turns a failure to run it into an error that names both."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:
+        if published_with == jax.__version__:
+            raise
+        theirs = f"jax {published_with}" if published_with else "a jax that it does not record"
+        cause = str(error).partition("\n")[0][:200]
+        raise FormatError(
+            f"{path} was published with {theirs}, and jax {jax.__version__} cannot run it"
+            f" ({cause}). Serve it with the jax that published it, or publish it again."
+        ) from error
