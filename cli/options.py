@@ -21,13 +21,14 @@ def option(metavar: str, text: str) -> Any:
 @contextlib.contextmanager
 def one_line_errors() -> Iterator[None]:
     from jmemlayer import FormatError
+    from jmemlayer.storage.paths import RemotePathError
     from jmemlayer.trainers.errors import InputError
 
     try:
         yield
     except BrokenPipeError:
         raise  # Typer exits quietly, as `| head` expects.
-    except (InputError, FormatError, OSError, MemoryError) as error:
+    except (InputError, FormatError, RemotePathError, OSError, MemoryError) as error:
         display.say(f"error: {' '.join(str(error).splitlines())}", display.stderr)
         raise typer.Exit(1) from None
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jmemlayer.serving.artifacts import artifact
+from jmemlayer.storage import paths
 
 _CANDIDATES = "candidates"
 
@@ -23,7 +24,7 @@ def export_saved_model(path: str | Path, out: str | Path) -> None:
         path: An artifact, or a run for its newest snapshot.
         out: A folder that is new or empty. It appears whole, so TensorFlow Serving may watch it.
     """
-    source, out = artifact.Artifact(artifact.find(path)), Path(out).resolve()
+    out, source = paths.local(out).resolve(), artifact.Artifact(artifact.find(path))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise FileExistsError(f"{out} already exists")
     try:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jmemlayer.kernels import Implementation
-from jmemlayer.storage import folders, numbered, processes
+from jmemlayer.storage import folders, numbered, paths, processes
 from jmemlayer.table import allocation, rehashing
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
@@ -48,6 +48,8 @@ def save_in_background(path: str | Path, table: Table, *, overwrite: bool = Fals
     """
     if jax.process_count() > 1:
         raise RuntimeError("with several processes a save is a collective: use jml.save")
+
+    paths.local(path)  # A URL is refused now, and not on the thread.
 
     def run(copy: Table) -> None:
         try:
@@ -99,4 +101,5 @@ def restore(
 
 def _generations(path: str | Path) -> list[Path]:
     """The tables in `path`. There are two only if a save was interrupted."""
-    return [found for found in numbered.folders(Path(path)) if (found / folders.MANIFEST).exists()]
+    found = numbered.folders(paths.local(path))
+    return [folder for folder in found if (folder / folders.MANIFEST).exists()]

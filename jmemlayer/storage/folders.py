@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jmemlayer.storage import processes
+from jmemlayer.storage import paths, processes
 from jmemlayer.table.spec import first_device
 
 MANIFEST = "manifest.json"
@@ -50,7 +50,7 @@ def write(
     """
     import orbax.checkpoint as ocp  # It takes a second to import.
 
-    path, files = Path(path).resolve(), files or {}
+    path, files = paths.local(path).resolve(), files or {}
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} already exists")
     arrays = {name: array for name, array in arrays.items() if array.size}  # orbax refuses those.
@@ -99,7 +99,7 @@ class Folder:
     """What `write` wrote, if it is of this `kind` and no newer than `version`."""
 
     def __init__(self, path: str | Path, kind: str, version: int) -> None:
-        self.path = Path(path).resolve()
+        self.path = paths.local(path).resolve()
         if not self.path.exists():
             raise FileNotFoundError(f"{path} does not exist")
         with reporting_damage(path):

@@ -27,6 +27,7 @@ from jmemlayer.serving.server.rows import RowService
 from jmemlayer.serving.server.service import Service
 from jmemlayer.serving.server.shards import Shards
 from jmemlayer.serving.streaming.follower import Follower
+from jmemlayer.storage import paths
 
 _LOGGER = logging.getLogger("jmemlayer")
 _SHARD_WAIT_SECONDS = 30  # After which a front that has just started serves without a shard.
@@ -41,7 +42,7 @@ def serve(run: str | Path, options: Options) -> None:
     It tunes the interpreter for latency, so give it a process of its own.
     """
     family, address = options.address()
-    if Path(run).is_file():
+    if paths.local(run).is_file():
         raise OptionError(f"{run} is a file, not the folder of a run or an artifact")
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(address, family=family))

@@ -14,6 +14,7 @@ from jmemlayer.deltas import logs, message
 from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.deltas.message import Delta, Position
 from jmemlayer.serving.artifacts import artifact
+from jmemlayer.storage import paths
 from jmemlayer.storage.folders import MANIFEST, FormatError
 
 _POLL_SECONDS = 0.1
@@ -70,7 +71,7 @@ class Follower:
     ) -> None:
         if stream is not None:
             logs.open_log(stream, 0).close()  # Refuses a bad URL now.
-        self.run, self._replica = Path(run).resolve(), replica
+        self.run, self._replica = paths.local(run).resolve(), replica
         self._stream, self._on_delta = stream, on_delta
         self._log: logs.Log | None = None
         self._stats, self._errors = FollowerStats(), ErrorCount(f"following {self.run}")
@@ -191,8 +192,8 @@ class Follower:
 
     def _look_at_snapshots(self, may_load: bool) -> bool:
         """Loads the newest that is sound, if it is ahead of the replica."""
-        paths = [self.run] if (self.run / MANIFEST).exists() else artifact.snapshots(self.run)
-        stamps = [stamp for stamp in map(_stamp, reversed(paths)) if stamp]
+        found = [self.run] if (self.run / MANIFEST).exists() else artifact.snapshots(self.run)
+        stamps = [stamp for stamp in map(_stamp, reversed(found)) if stamp]
         self._streams = {s: self._streams[s] for s in stamps if s in self._streams}
         self._rejected = {s: at for s, at in self._rejected.items() if at > time.monotonic()}
         for stamp in (stamp for stamp in stamps if stamp not in self._rejected):
