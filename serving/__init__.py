@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from jmemlayer import lazy
 
 if TYPE_CHECKING:
-    from jmemlayer.serving.artifacts.predictor import Predictor as Predictor
     from jmemlayer.serving.artifacts.publishing import NonFiniteError as NonFiniteError
     from jmemlayer.serving.artifacts.publishing import Publisher as Publisher
     from jmemlayer.serving.artifacts.publishing import publish as publish
@@ -14,16 +13,16 @@ if TYPE_CHECKING:
     from jmemlayer.serving.streaming.follower import FollowerStats as FollowerStats
     from jmemlayer.serving.streaming.follower import Replica as Replica
     from jmemlayer.serving.streaming.live import LivePredictor as LivePredictor
+    from jmemlayer.serving.streaming.live import Predictor as Predictor
     from jmemlayer.serving.streaming.snapshots import RunInUseError as RunInUseError
     from jmemlayer.serving.streaming.streamer import Streamer as Streamer
     from jmemlayer.serving.streaming.streamer import StreamerStats as StreamerStats
 
 _EXPORTS = {
-    "artifacts.predictor": ("Predictor",),
     "artifacts.publishing": ("NonFiniteError", "Publisher", "publish"),
     "encoding.features": ("Encoding",),
     "streaming.follower": ("Follower", "FollowerStats", "Replica"),
-    "streaming.live": ("LivePredictor",),
+    "streaming.live": ("LivePredictor", "Predictor"),
     "streaming.snapshots": ("RunInUseError",),
     "streaming.streamer": ("Streamer", "StreamerStats"),
 }

@@ -49,6 +49,16 @@ def test_a_package_of_the_trainers_imports_no_later_one(index):
     assert files and not [m for file in files for m in imports(file) if m.startswith(later)]
 
 
+def test_a_room_of_serving_imports_only_those_before_it():
+    rooms = [("encoding", "id_rules"), ("artifacts",), ("streaming",), ("server",)]
+    rooms.append(("inspection", "saved_model", "__init__"))
+    ranks = {name: rank for rank, names in enumerate(rooms) for name in names}
+    for file in (ROOT / "serving").rglob("*.py"):
+        own = ranks[file.relative_to(ROOT / "serving").parts[0].removesuffix(".py")]
+        used = {m.split(".")[2] for m in imports(file) if m.startswith("jmemlayer.serving.")}
+        assert all(ranks[name] <= own for name in used), file
+
+
 def test_no_modules_import_each_other():
     files = [file for folder in MAY_IMPORT for file in (ROOT / folder).rglob("[!_]*.py")]
     graph = {module_name(file): set(imports(file)) for file in files}

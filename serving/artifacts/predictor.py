@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving.artifacts import artifact, jax_versions, tensors
 from jmemlayer.serving.artifacts.scoring import check_stages, run_stages
-from jmemlayer.serving.streaming.live import LivePredictor, PredictorReplica
 from jmemlayer.storage import folders
 from jmemlayer.table.table import Table
 
@@ -31,15 +30,15 @@ if TYPE_CHECKING:
 PADDED_SIZES = (16, 64, 256, 1024, 4096, 16384)
 
 
-class Predictor:
-    """A published model, with the kernels of this machine. Threads may share it."""
+class BasePredictor:
+    """All of `serving.Predictor` but following a run: a published model that deltas can patch."""
 
     def __init__(
         self,
         source: artifact.Artifact,
         implementation: Implementation = "auto",
         mesh: Mesh | None = None,
-        replaces: Predictor | None = None,
+        replaces: BasePredictor | None = None,
     ) -> None:
         """A predictor that `replaces` another on the same devices reuses its programs if it can."""
         self.path, self.manifest = source.path, source.manifest
@@ -62,57 +61,15 @@ class Predictor:
     @classmethod
     def load(
         cls, path: str | Path, *, implementation: Implementation = "auto", mesh: Mesh | None = None
-    ) -> Predictor:
+    ) -> Self:
         """Opens what `publish` wrote, or the newest snapshot of a training run.
 
         Args:
             path: Raises `FormatError` if it is damaged.
-            implementation, mesh: Those of `Table.create`, for every table.
+            implementation: The kernels of every table: "auto", "numba", "pallas" or "xla".
+            mesh: Shards every table over its devices.
         """
         return cls(artifact.Artifact(artifact.find(path)), implementation, mesh)
-
-    @classmethod
-    def follow(
-        cls,
-        run: str | Path,
-        *,
-        timeout: float | None = 600.0,
-        stream: str | Path | None = None,
-        on_delta: Callable[[Delta, float], None] | None = None,
-        **options: Any,
-    ) -> LivePredictor[Predictor]:
-        """A predictor that keeps up with a training run.
-
-        Args:
-            run, stream, on_delta: Those of `Follower`.
-            timeout: Seconds to wait until it is ready, after which it raises `TimeoutError`. With
-                None it returns at once: see `wait_until_ready`.
-            **options: Those of `replica`.
-        """
-        return LivePredictor(run, cls.replica(**options), timeout, stream=stream, on_delta=on_delta)
-
-    @classmethod
-    def replica(
-        cls,
-        *,
-        implementation: Implementation = "auto",
-        mesh: Mesh | None = None,
-        warm_up: bool = True,
-    ) -> PredictorReplica[Predictor]:
-        """For a `Follower` that you drive yourself.
-
-        Args:
-            implementation, mesh: Those of `load`.
-            warm_up: Compiles for every size before a snapshot serves, so that no request waits.
-        """
-
-        def build(snapshot: artifact.Artifact, replaces: Predictor | None) -> Predictor:
-            predictor = cls(snapshot, implementation, mesh, replaces)
-            if warm_up:
-                predictor.warm_up()
-            return predictor
-
-        return PredictorReplica(build)
 
     @functools.cached_property
     def encoding(self) -> Encoding | None:

@@ -15,7 +15,7 @@ from starlette.routing import Route
 
 from jmemlayer.serving.server import protocol
 from jmemlayer.serving.server.admission import Admission
-from jmemlayer.serving.server.metrics import Metrics
+from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.service import Model, Service
 
 
@@ -33,7 +33,7 @@ class Endpoints:
         self,
         service: Service,
         admission: Admission,
-        metrics: Metrics,
+        metrics: ServerMetrics,
         workers: Executor,
         is_serving: Callable[[], bool],
         is_draining: Callable[[], bool],

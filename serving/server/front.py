@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jmemlayer.deltas.message import Delta, Rows
 from jmemlayer.kernels.quantization import dequantize
 from jmemlayer.serving.artifacts import artifact
-from jmemlayer.serving.artifacts.predictor import Predictor, Programs
+from jmemlayer.serving.artifacts.predictor import BasePredictor, Programs
 from jmemlayer.serving.artifacts.scoring import run_stages
 from jmemlayer.serving.server.rows import REMOTE_COLUMNS, remote_tables
 from jmemlayer.serving.server.shards import Fetched, Shards, Wanted
@@ -35,7 +35,7 @@ class Identities(TableSpec):
         return tuple(column for column in super().columns if column.name not in REMOTE_COLUMNS)
 
 
-class Front(Predictor):
+class Front(BasePredictor):
     """Scores in rounds: each finds the slots to fetch next, and the last scores.
 
     Every round starts from the inputs again. So the last sees the front's tables at one moment,
@@ -48,7 +48,7 @@ class Front(Predictor):
         shards: Shards,
         tables: Sequence[str] = (),
         mesh: Mesh | None = None,
-        replaces: Predictor | None = None,
+        replaces: BasePredictor | None = None,
     ) -> None:
         manifest, self._shards = source.manifest, shards
         self._remote = remote_tables(manifest, tables)

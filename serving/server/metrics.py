@@ -14,7 +14,7 @@ _REQUEST_BUCKETS = (0.0005, 0.001, 0.002, 0.003, 0.005, 0.01, 0.025, 0.05, 0.1, 
 _DELTA_BUCKETS = (0.05, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 15, 60, 300)
 
 
-class Metrics:
+class ServerMetrics:
     """No label holds anything that a client sent."""
 
     def __init__(self) -> None:

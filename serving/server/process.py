@@ -16,11 +16,11 @@ from pathlib import Path
 import jax
 import uvicorn
 
-from jmemlayer.serving.artifacts.predictor import Predictor
+from jmemlayer.serving.artifacts.predictor import BasePredictor
 from jmemlayer.serving.server.admission import Admission
 from jmemlayer.serving.server.app import Endpoints
 from jmemlayer.serving.server.front import Front
-from jmemlayer.serving.server.metrics import Metrics
+from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.options import OptionError, Options
 from jmemlayer.serving.server.ranker import RankerService
 from jmemlayer.serving.server.rows import RowService
@@ -47,7 +47,7 @@ def serve(run: str | Path, options: Options) -> None:
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(address, family=family))
         sys.setswitchinterval(_SWITCH_SECONDS)
-        metrics, shards = Metrics(), None
+        metrics, shards = ServerMetrics(), None
         if options.shard_urls:
             shards = stack.enter_context(contextlib.closing(Shards(options, metrics)))
         service = _service(options, metrics, shards)
@@ -76,7 +76,7 @@ def serve(run: str | Path, options: Options) -> None:
         server.run([listener])
 
 
-def _service(options: Options, metrics: Metrics, shards: Shards | None) -> Service:
+def _service(options: Options, metrics: ServerMetrics, shards: Shards | None) -> Service:
     if options.shard:
         return RowService(*options.shard, options.tables)
     mesh = jax.sharding.Mesh(jax.local_devices(), ("devices",)) if options.mesh else None
@@ -85,10 +85,12 @@ def _service(options: Options, metrics: Metrics, shards: Shards | None) -> Servi
     if shards:
         front = functools.partial(Front, shards=shards, tables=options.tables, mesh=mesh)
         return RankerService(front, metrics)
-    return RankerService(functools.partial(Predictor, mesh=mesh), metrics)
+    return RankerService(functools.partial(BasePredictor, mesh=mesh), metrics)
 
 
-def _follower(run: str | Path, service: Service, options: Options, metrics: Metrics) -> Follower:
+def _follower(
+    run: str | Path, service: Service, options: Options, metrics: ServerMetrics
+) -> Follower:
     def on_delta(_: object, seconds: float) -> None:
         if follower.wait_until_ready(0):  # What it replays as it starts was not being waited for.
             metrics.time_to_serve.observe(seconds)

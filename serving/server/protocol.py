@@ -157,7 +157,7 @@ def _split(message: Message, schema: type) -> tuple[Any, memoryview]:
     ):
         raise ProtocolError(f"{JSON_LENGTH_HEADER} must be from 0 to the body's {len(body)} bytes")
     length = len(body) if given is None else int(given)
-    with _blaming("the JSON is not valid"):
+    with _as_protocol_error("the JSON is not valid"):
         return msgspec.json.decode(body[:length], type=schema), body[length:]
 
 
@@ -172,7 +172,7 @@ def _read_tensors(
         if tensor.name in arrays:
             raise ProtocolError(f"{what} is given twice")
         size = tensor.parameters.binary_data_size if tensor.parameters else None
-        with _blaming(what):
+        with _as_protocol_error(what):
             _check(tensor, known[tensor.name])
             if (size is None) != bool(len(tensor.data)):
                 raise ValueError("it needs either data or binary_data_size")
@@ -269,7 +269,7 @@ def _write(
 
 
 @contextlib.contextmanager
-def _blaming(what: str) -> Iterator[None]:
+def _as_protocol_error(what: str) -> Iterator[None]:
     try:
         yield
     except (ValueError, msgspec.DecodeError, RecursionError) as error:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jmemlayer.serving.artifacts import artifact
-from jmemlayer.serving.artifacts.predictor import Predictor
+from jmemlayer.serving.artifacts.predictor import BasePredictor
 from jmemlayer.serving.encoding.cells import CellError
 from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.serving.id_rules import required_ids
-from jmemlayer.serving.server.metrics import Metrics
+from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.protocol import (
     BYTES,
     DTYPES,
@@ -27,17 +27,21 @@ from jmemlayer.serving.streaming.live import PredictorReplica
 _ID_DATATYPES = ("UINT64", BYTES)
 
 
-class RankerService(PredictorReplica[Predictor]):
+class RankerService(PredictorReplica):
     """Serves what `open_predictor(snapshot, replaces=...)` returns."""
 
     name = "ranker"
 
-    def __init__(self, open_predictor: Callable[..., Predictor], metrics: Metrics) -> None:
+    def __init__(
+        self, open_predictor: Callable[..., BasePredictor], metrics: ServerMetrics
+    ) -> None:
         super().__init__(self._make_ready)
         self._open_predictor, self._metrics = open_predictor, metrics
         self.model: Model | None = None
 
-    def _make_ready(self, snapshot: artifact.Artifact, replaces: Predictor | None) -> Predictor:
+    def _make_ready(
+        self, snapshot: artifact.Artifact, replaces: BasePredictor | None
+    ) -> BasePredictor:
         predictor = self._open_predictor(snapshot, replaces=replaces)
         manifest, encoding = predictor.manifest, predictor.encoding
         inputs = _column_ports(encoding) if encoding else [*map(_input_port, manifest.inputs)]
@@ -48,7 +52,7 @@ class RankerService(PredictorReplica[Predictor]):
         self.model = Model(inputs, outputs, functools.partial(self._infer, predictor))
         return predictor
 
-    def _infer(self, predictor: Predictor, request: Request) -> Answer:
+    def _infer(self, predictor: BasePredictor, request: Request) -> Answer:
         _check_candidates(request.inputs, predictor)
         encode = predictor.encoding.encode if predictor.encoding else _parse_text_ids
         try:
@@ -82,7 +86,7 @@ def _input_port(tensor: artifact.Tensor) -> Port:
     return Port(tensor.name, datatype_of(tensor.dtype), shape, others)
 
 
-def _check_candidates(inputs: Mapping[str, np.ndarray], predictor: Predictor) -> None:
+def _check_candidates(inputs: Mapping[str, np.ndarray], predictor: BasePredictor) -> None:
     if encoding := predictor.encoding:
         names = [encoding.item, *(f.name for f in encoding.always_on if f.name in inputs)]
     else:

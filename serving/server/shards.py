@@ -14,7 +14,7 @@ import uvloop
 from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.serving.server import protocol, rows
 from jmemlayer.serving.server.buckets import shard_slots
-from jmemlayer.serving.server.metrics import Metrics
+from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.options import Options
 from jmemlayer.table.spec import TableSpec
 
@@ -42,7 +42,7 @@ class Fetched(NamedTuple):
 
 
 class _Shard:
-    def __init__(self, index: int, url: str, metrics: Metrics) -> None:
+    def __init__(self, index: int, url: str, metrics: ServerMetrics) -> None:
         self.index, self.url = index, f"{url.rstrip('/')}/v2/models/{rows.NAME}/infer"
         self.failures = _FAILURES_UNTIL_DOWN  # In a row. It is down until it first answers.
         self.log = ErrorCount(f"shard {index}, at {url}")
@@ -69,7 +69,7 @@ class _Call:
 class Shards:
     """Any thread may fetch. The calls run on an event loop that nothing else delays."""
 
-    def __init__(self, options: Options, metrics: Metrics) -> None:
+    def __init__(self, options: Options, metrics: ServerMetrics) -> None:
         self._shards = [_Shard(i, url, metrics) for i, url in enumerate(options.shard_urls)]
         self._deadline = options.shard_deadline
         self._headers = {"authorization": f"Bearer {options.token}"} if options.token else {}

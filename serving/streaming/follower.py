@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from jmemlayer.deltas import logs, message
 from jmemlayer.deltas.errors import ErrorCount
@@ -95,7 +95,7 @@ class Follower:
         except Exception as error:
             reachable = False
             self._errors.note(error)
-            self._note(caught_up=False)
+            self._stats = self._stats._replace(caught_up=False)
         if not advanced or time.monotonic() >= self._look_at:
             self._look_at = time.monotonic() + 10 * _POLL_SECONDS
             try:
@@ -108,7 +108,7 @@ class Follower:
             self._ready.set()
         return advanced
 
-    def start(self) -> Follower:
+    def start(self) -> Self:
         self._thread.start()
         atexit.register(self.close)  # A thread that is inside JAX at exit aborts the process.
         return self
@@ -139,7 +139,7 @@ class Follower:
         if self._log:
             self._log.close()
 
-    def __enter__(self) -> Follower:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: Any) -> None:
@@ -166,14 +166,16 @@ class Follower:
         assert self._stats.position is not None
         self._stuck = bool(read) and self._stats.position == start
         lag = max(0, self._log.head() - self._stats.position.sequence)
-        self._note(lag=lag, caught_up=lag == 0)
+        self._stats = self._stats._replace(lag=lag, caught_up=lag == 0)
         return self._stats.position != start
 
     def _apply(self, position: Position, delta: Delta) -> None:
         self._replica.apply(delta)
         seconds, stats = max(0.0, time.time() - delta.changed_at), self._stats
         rows = stats.rows + delta.num_rows
-        self._note(position=position, time_to_serve=seconds, deltas=stats.deltas + 1, rows=rows)
+        self._stats = self._stats._replace(
+            position=position, time_to_serve=seconds, deltas=stats.deltas + 1, rows=rows
+        )
         if self._on_delta:
             self._on_delta(delta, seconds)
 
@@ -187,7 +189,9 @@ class Follower:
             if (position, str(error)) not in self._reported:
                 self._reported = {r for r in self._reported if r[0] == position}
                 self._reported.add((position, str(error)))
-                self._note(rejected_messages=self._stats.rejected_messages + 1)
+                self._stats = self._stats._replace(
+                    rejected_messages=self._stats.rejected_messages + 1
+                )
                 self._errors.note(error)
 
     def _look_at_snapshots(self, may_load: bool) -> bool:
@@ -207,7 +211,9 @@ class Follower:
             except Exception as error:
                 if stamp.path.exists():  # Or it was pruned meanwhile, which is no fault.
                     self._rejected[stamp] = time.monotonic() + _REJECTION_SECONDS
-                    self._note(rejected_snapshots=self._stats.rejected_snapshots + 1)
+                    self._stats = self._stats._replace(
+                        rejected_snapshots=self._stats.rejected_snapshots + 1
+                    )
                     self._errors.note(error)
                 continue
             self._newest_at = stream.created_at if stream else stamp.modified
@@ -235,16 +241,13 @@ class Follower:
         if self._log:
             self._log.close()
         self._log, self._loaded, self._stuck = log, stamp, False
-        self._note(
+        self._stats = self._stats._replace(
             snapshot=stamp.path,
             position=source.stream.position if source.stream else None,
             lag=0,
             caught_up=log is None,
             loads=self._stats.loads + 1,
         )
-
-    def _note(self, **changes: Any) -> None:
-        self._stats = self._stats._replace(**changes)
 
 
 class _Stamp(NamedTuple):

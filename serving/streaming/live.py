@@ -4,32 +4,86 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any
+
+from jax.sharding import Mesh
 
 from jmemlayer.deltas.message import Delta
+from jmemlayer.kernels import Implementation
 from jmemlayer.serving.artifacts.artifact import Artifact
+from jmemlayer.serving.artifacts.predictor import BasePredictor
 from jmemlayer.serving.streaming.follower import Follower
 
 
-class _Patchable(Protocol):
-    def apply(self, delta: Delta) -> None: ...
+class Predictor(BasePredictor):
+    """A published model, with the kernels of this machine. Threads may share it."""
 
-    def predict(self, inputs: Mapping[str, Any]) -> Any: ...
+    @classmethod
+    def follow(
+        cls,
+        run: str | Path,
+        *,
+        timeout: float | None = 600.0,
+        stream: str | Path | None = None,
+        on_delta: Callable[[Delta, float], None] | None = None,
+        implementation: Implementation = "auto",
+        mesh: Mesh | None = None,
+        warm_up: bool = True,
+    ) -> LivePredictor:
+        """A predictor that keeps up with a training run.
+
+        Args:
+            run: A run's folder, which need not exist yet; or one artifact.
+            timeout: Seconds to wait until it is ready, after which it raises `TimeoutError`. With
+                None it returns at once: see `wait_until_ready`.
+            stream: Where the log is, if not where the snapshots say.
+            on_delta: Called after each delta is applied, with it and its time to serve in seconds.
+            implementation: The kernels of every table: "auto", "numba", "pallas" or "xla".
+            mesh: Shards every table over its devices.
+            warm_up: Compiles for every size before a snapshot serves, so that no request waits.
+        """
+        replica = cls.replica(implementation=implementation, mesh=mesh, warm_up=warm_up)
+        live = LivePredictor(run, replica, stream=stream, on_delta=on_delta).start()
+        if timeout is not None and not live.wait_until_ready(timeout):
+            live.close()
+            raise TimeoutError(live._not_ready())
+        return live
+
+    @classmethod
+    def replica(
+        cls,
+        *,
+        implementation: Implementation = "auto",
+        mesh: Mesh | None = None,
+        warm_up: bool = True,
+    ) -> PredictorReplica:
+        """What `follow` keeps up to date, for a `Follower` that you drive yourself.
+
+        Args:
+            implementation: The kernels of every table: "auto", "numba", "pallas" or "xla".
+            mesh: Shards every table over its devices.
+            warm_up: Compiles for every size before a snapshot serves, so that no request waits.
+        """
+
+        def build(snapshot: Artifact, replaces: BasePredictor | None) -> Predictor:
+            predictor = cls(snapshot, implementation, mesh, replaces)
+            if warm_up:
+                predictor.warm_up()
+            return predictor
+
+        return PredictorReplica(build)
 
 
-P = TypeVar("P", bound=_Patchable)
-
-
-class PredictorReplica(Generic[P]):
+class PredictorReplica:
     """A `Replica` whose `predictor` is patched by deltas, and replaced by snapshots.
 
     Args:
         build: Makes a predictor from a snapshot and the predictor that it replaces, if any.
     """
 
-    def __init__(self, build: Callable[[Artifact, P | None], P]) -> None:
+    def __init__(self, build: Callable[[Artifact, BasePredictor | None], BasePredictor]) -> None:
         self._build = build
-        self.predictor: P | None = None
+        self.predictor: BasePredictor | None = None
 
     def load(self, snapshot: Artifact) -> None:
         self.predictor = self._build(snapshot, self.predictor)
@@ -39,33 +93,22 @@ class PredictorReplica(Generic[P]):
         self.predictor.apply(delta)
 
 
-class LivePredictor(Follower, Generic[P]):
+class LivePredictor(Follower):
     """Answers from any thread, while its own keeps it up to date. See `Predictor.follow`."""
 
-    def __init__(
-        self, run: str | Path, replica: PredictorReplica[P], timeout: float | None, **options: Any
-    ) -> None:
-        super().__init__(run, replica, **options)
-        self._held = replica
-        self.start()
-        if timeout is not None and not self.wait_until_ready(timeout):
-            self.close()
-            raise TimeoutError(self._not_ready())
+    _replica: PredictorReplica
 
     @property
-    def predictor(self) -> P:
+    def predictor(self) -> BasePredictor:
         """The one that serves now. Take it once a request, so that encoding and model agree."""
-        if self._held.predictor is None:
+        if self._replica.predictor is None:
             raise RuntimeError(self._not_ready())
-        return self._held.predictor
+        return self._replica.predictor
 
     def predict(self, inputs: Mapping[str, Any]) -> Any:
         return self.predictor.predict(inputs)
 
     __call__ = predict
-
-    def __enter__(self) -> Self:
-        return self
 
     def _not_ready(self) -> str:
         return f"{self.run} is not ready to serve: {self.stats().last_error or 'no snapshot yet'}"
