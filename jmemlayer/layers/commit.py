@@ -9,8 +9,14 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from jmemlayer.jax_internals import audit
-from jmemlayer.layers.table_layer import Scope, TableState, recording, table_layers
+from jmemlayer.layers.table_layer import (
+    Scope,
+    TableLayer,
+    TableMetrics,
+    TableState,
+    recording,
+    table_layers,
+)
 from jmemlayer.table import batches
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import check_count
@@ -38,13 +44,14 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """`nnx.value_and_grad` over the first argument, which then commits that model's writes.
 
-    `MemoryLayer`s store their rows and `HashEmbedding`s take a step. The gradients returned are
-    those of the other parameters, for your own optimizer.
+    `MemoryLayer`s store their rows, and `HashEmbedding`s step the rows that have a gradient. The
+    gradients returned are those of the other parameters, for your own optimizer.
 
     Args:
         loss_fn: `loss_fn(model, *args, **kwargs)`.
         has_aux: `loss_fn` returns `(loss, aux)`.
-        wrt: The variables to differentiate.
+        wrt: The variables to differentiate. A `HashEmbedding` is trained if this would select an
+            `nnx.Param` inside it, and is otherwise frozen.
         loss_scale: Multiplies the loss during differentiation. All that comes back is unscaled.
         microbatches: Splits the leading axis of each array in `args`, averages the losses and
             gradients of the parts, stacks their `aux`, and commits once.
@@ -53,15 +60,19 @@ def value_and_grad(
         now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
     """
     check_count("microbatches", microbatches, 2**31)
+    dense = nnx.All(wrt, nnx.Not((TableState, TableMetrics)))
 
     def differentiate(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Pass:
+        frozen = _left_out(model, wrt)
+
         def forward(model: Any, zeros: Any, args: Any, kwargs: Any) -> tuple[Array, Any]:
-            with recording(model, Scope("gradient"), zeros) as records:
+            with recording(model, Scope("gradient"), zeros, frozen) as records:
                 result = loss_fn(model, *args, **kwargs)
             loss, aux = result if has_aux else (result, None)
             return loss if loss_scale is None else loss * loss_scale, (loss, aux, records)
 
-        trainable = [layer.rule.takes_gradients for layer in table_layers(model).values()]
+        layers = enumerate(table_layers(model).values())
+        trainable = [layer.rule.takes_gradients and index not in frozen for index, layer in layers]
         zeros: list[Any] = [None] * len(trainable)
         if any(trainable):
             # A row's gradient is that of zeros added to it. A dry run finds their shapes.
@@ -74,7 +85,7 @@ def value_and_grad(
                 else None
                 for trains, made in zip(trainable, jax.eval_shape(dry_run), strict=True)
             ]
-        both = nnx.value_and_grad(forward, argnums=(nnx.DiffState(0, wrt), 1), has_aux=True)
+        both = nnx.value_and_grad(forward, argnums=(nnx.DiffState(0, dense), 1), has_aux=True)
         (_, (loss, aux, records)), (grads, row_grads) = both(model, zeros, args, kwargs)
         grads, row_grads = _divide((grads, row_grads), loss_scale)
         row_grads = _divide(row_grads, microbatches if microbatches > 1 else None)
@@ -93,47 +104,66 @@ def value_and_grad(
         finite = jnp.array([True, *(jnp.isfinite(g).all() for g in jax.tree.leaves(done.grads))])
         skip = None if skip_if is None else skip_if(done.loss, done.grads)
         result = (done.loss, done.aux) if has_aux else done.loss, done.grads
-        return _commit(model, done.records, result, now, finite.all(), skip)
+        _commit(model, done.records, result, now, finite.all(), skip)
+        return result
 
     return step
 
 
 def committing(function: Callable[..., Any], *, now: Any = None) -> Callable[..., Any]:
-    """`function(model, ...)`, which then commits its `MemoryLayer` writes. Nothing is trained."""
+    """`function`, made to commit the model's `MemoryLayer` writes afterwards. Nothing is trained.
+
+    Args:
+        function: `function(model, *args, **kwargs)`, such as a step that only caches pool items.
+        now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
+    """
 
     @functools.wraps(function)
     def run(model: Any, *args: Any, **kwargs: Any) -> Any:
         with recording(model, Scope("write")) as records:
             result = function(model, *args, **kwargs)
-        return _commit(model, records, result, now)
+        _commit(model, records, result, now)
+        return result
 
     return run
 
 
 def metrics(model: Any) -> dict[str, Metrics]:
-    """The metrics of each layer's last commit, by the layer's path."""
+    """What the last step did to each layer, by its path. One that it left alone has zeros."""
     return {path: layer.metrics for path, layer in table_layers(model).items()}
 
 
 def _commit(
     model: Any, records: Records, result: Any, now: Any, finite: Any = True, skip: Any = None
-) -> Any:
-    written = []
+) -> None:
     for layer, made in zip(table_layers(model).values(), records, strict=True):
         if not made:
+            layer.clear_metrics()
             continue
-        written.append(layer.table)
         batch = batches.concatenate(made)
         live = jnp.ones(len(batch.keys), bool) if batch.mask is None else batch.mask
         if layer.rule.takes_gradients:
+            # A lookup that the loss does not depend on, such as a pool item's, is no use of its ID.
+            live &= (batch.values["rows"] != 0).any(axis=-1)
             batch = batch._replace(mask=live & finite & (True if skip is None else ~skip))
         # Whatever read the table fed one of these.
         report = layer.commit(batch, now=now, after=(result, records))
         if layer.rule.takes_gradients:
             lost = jnp.where(finite, report.metrics.non_finite, live.sum(dtype=jnp.int32))
             layer.set_metrics(report.metrics._replace(non_finite=lost))
-    specs, tags = tuple(t.spec for t in written), [t.arrays["tags"] for t in written]
-    return audit.expect_returned(result, specs, tags)
+
+
+def _left_out(model: Any, wrt: nnx.filterlib.Filter) -> set[int]:
+    """The positions in `table_layers` of the embeddings that `wrt` does not select."""
+    selects, left_out = nnx.filterlib.to_predicate(wrt), set()
+    layers = [(path, node) for path, node in nnx.iter_graph(model) if isinstance(node, TableLayer)]
+    for index, (path, layer) in enumerate(layers):
+        rows = layer.arrays["rows"]
+        either = rows, nnx.Param(rows.get_raw_value())
+        selected = any(selects((*path, "arrays", "rows"), variable) for variable in either)
+        if layer.rule.takes_gradients and not selected:
+            left_out.add(index)
+    return left_out
 
 
 def _accumulate(

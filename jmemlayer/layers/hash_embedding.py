@@ -11,8 +11,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jmemlayer.jax_internals.audit import DroppedWriteError
-from jmemlayer.jax_internals.tracing import under_autodiff
+from jmemlayer.jax_internals import audit
 from jmemlayer.kernels import Implementation, hashing
 from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
 from jmemlayer.layers.pooling import Lists, Pooling
@@ -25,7 +24,12 @@ from jmemlayer.table.shard import Columns
 from jmemlayer.table.table import make_spec
 from jmemlayer.table.updates import Partition
 
-_DEFAULT_OPTIMIZER = rowwise_adagrad(0.05)
+DEFAULT_OPTIMIZER = rowwise_adagrad(0.05)
+_NEVER_TRAINED = (
+    "this HashEmbedding would never be trained. Use jml.value_and_grad, with the model as the first"
+    " argument, or linen.value_and_grad; or, to keep it frozen, .read(ids), .eval() or"
+    " deterministic=True."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +81,7 @@ class HashEmbedding(TableLayer):
         capacity: int,
         dim: int,
         *,
-        optimizer: optax.GradientTransformation = _DEFAULT_OPTIMIZER,
+        optimizer: optax.GradientTransformation = DEFAULT_OPTIMIZER,
         init_scale: float = 0.01,
         seed: int = 0,
         fallback: Literal["home"] | None = None,
@@ -111,8 +115,12 @@ class HashEmbedding(TableLayer):
         offsets: Array | None = None,
         pooling: Pooling = None,
         feature: str | None = None,
+        deterministic: bool | None = None,
     ) -> Array:
-        """Each ID's row. In a training step a new ID gets its initial row; elsewhere, zeros.
+        """Each ID's row.
+
+        In `jml.value_and_grad` and `jml.committing`, an ID that is not stored gets its initial row.
+        It is stored once that row has a gradient. Elsewhere, or when frozen, such an ID gets zeros.
 
         Args:
             ids: Of any shape.
@@ -123,26 +131,29 @@ class HashEmbedding(TableLayer):
             pooling: Combines the rows of each list: along the last axis of `ids`, or by `offsets`.
                 "mean" divides by the sum of the weights. An empty list gives zeros.
             feature: Whose lifetime applies, if the `TTL` has several.
+            deterministic: True freezes the layer for this call. By default, `eval()` does.
         """
         ids = Int64(batches.make_keys(ids))
         lists = Lists.of(ids.shape, mask, weights, offsets, pooling)
-        if self.purpose == "gradient":
-            rows = self._trainable_rows(ids, lists.mask, feature)
-        elif self.purpose is None and not self.deterministic and under_autodiff():
-            raise DroppedWriteError(
-                "this HashEmbedding would never be trained. Use jml.value_and_grad, with the model"
-                " as the first argument; or, to keep it frozen, .read(ids) or .eval()."
-            )
+        frozen = self.deterministic if deterministic is None else deterministic
+        purpose = "frozen" if frozen else self.purpose
+        if purpose == "gradient":
+            rows = self._rows_or_initial(ids)
+            batch = batches.make_batch(self.spec, ids, rows, mask=lists.mask, feature=feature)
+            # The gradient of the zeros that are supplied is the gradient of these rows.
+            zeros = self._record(batch)
+            rows = rows if zeros is None else rows + zeros.astype(rows.dtype)
+        elif purpose == "write" and not self.spec.frozen:
+            rows = self._rows_or_initial(ids)  # So a pool item is cached alike by either step.
+        elif purpose is None:
+            rows = audit.refuse_autodiff(self.read(ids).rows, _NEVER_TRAINED)
         else:
             rows = self.read(ids).rows
         return lists.pool(rows)
 
-    def _trainable_rows(self, ids: Int64, mask: Array | None, feature: str | None) -> Array:
+    def _rows_or_initial(self, ids: Int64) -> Array:
         assert isinstance(self.rule, Descent)
         rows, keep, _ = self.table.read(ids)
         if self.spec.shares_home:
             keep |= ~self.table.has_room(ids)
-        rows = jnp.where(keep[..., None], rows, self.rule.initial_rows(ids.words))
-        # The gradient of the zeros that are supplied is the gradient of these rows.
-        zeros = self._record(batches.make_batch(self.spec, ids, rows, mask=mask, feature=feature))
-        return rows if zeros is None else rows + zeros.astype(rows.dtype)
+        return jnp.where(keep[..., None], rows, self.rule.initial_rows(ids.words))

@@ -150,7 +150,7 @@ class MemoryLayer(TableLayer):
         if isinstance(self.rule, L2):
             slots = self.table.locate(ids)
             stored = self.table.take(slots) | {"keys": ids.words}
-            step = self.table.arrays[self.spec.counters_name][WRITES]
+            step = self.table.counters[WRITES]
             rows = explicit.automatic(
                 self._stepped, explicit.like(slots), stored, slots, rows, step
             )

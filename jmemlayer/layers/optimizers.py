@@ -19,7 +19,15 @@ from jmemlayer.table.updates import Partition
 
 # Zero where the state is yet to be initialised, so that clearing a slot resets any optimizer.
 _READY = Column("state_ready", (), "uint8")
-_SCHEDULE_STATES = ("ScaleByScheduleState", "WrappedScheduleState")  # optax exports only one.
+# The optax states that count steps for a schedule, and the field that does. Few are exported.
+_SCHEDULE_COUNTS = {
+    "ScaleByScheduleState": "count",
+    "WrappedScheduleState": "count",
+    "InjectHyperparamsState": "count",
+    "WeightDecaySchedule": "count",
+    "ConditionallyTransformState": "step",
+    "ConditionallyMaskState": "step",
+}
 
 
 class RowwiseAdagradState(NamedTuple):
@@ -82,9 +90,7 @@ class RowOptimizer:
                 lambda path, start: _choose(ready, partition.stored(_column_name(path)), start),
                 before,
             )
-        scheduled = jax.tree.map(
-            lambda node: _at_step(node, partition.step), before, is_leaf=_is_schedule
-        )
+        scheduled = _at_step(before, partition.step)
         changes, state = jax.vmap(self.transformation.update)(grads, scheduled, rows)
         stepped = self._round(jnp.asarray(optax.apply_updates(rows, changes)), partition)
 
@@ -112,14 +118,21 @@ def _column_name(path: Any) -> str:
     return "state_" + jax.tree_util.keystr(path, simple=True, separator="_")
 
 
-def _is_schedule(node: Any) -> bool:
-    return type(node).__name__ in _SCHEDULE_STATES
+def _at_step(state: Any, step: Array) -> Any:
+    """`state` with every schedule at `step`, including those inside another's state."""
 
+    def counts(node: Any) -> bool:
+        return type(node).__name__ in _SCHEDULE_COUNTS
 
-def _at_step(node: Any, step: Array) -> Any:
-    if not _is_schedule(node):
-        return node
-    return node._replace(count=jnp.full_like(node.count, step.astype(node.count.dtype)))
+    def advanced(node: Any) -> Any:
+        if not counts(node):
+            return node
+        field = _SCHEDULE_COUNTS[type(node).__name__]
+        node = node._make(_at_step(tuple(node), step))
+        count = getattr(node, field)
+        return node._replace(**{field: jnp.full_like(count, step.astype(count.dtype))})
+
+    return jax.tree.map(advanced, state, is_leaf=counts)
 
 
 def _choose(condition: Array, chosen: Array, other: Array) -> Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from flax import errors, nnx
 from jax import Array
 
-from jmemlayer.jax_internals.audit import DroppedWriteError
+from jmemlayer.jax_internals.audit import DroppedWriteError, expect_returned
 from jmemlayer.kernels.quantization import round_trip
-from jmemlayer.table import allocation, batches
+from jmemlayer.table import allocation, batches, rehashing
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.lookups import miss
 from jmemlayer.table.results import Lookup, Metrics, WriteReport
@@ -22,7 +22,6 @@ from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
 from jmemlayer.table.updates import Rule
 
-_FRACTIONAL_METRICS = ("occupancy", "eviction_age")
 _as_served = jax.make_user_context(False)  # Part of jit's cache key, unlike a plain global.
 
 
@@ -54,6 +53,7 @@ class Ledger:
     records: tuple[batches.Batch, ...]
     supplied: tuple[Any, ...] | None
     scope: Scope = dataclasses.field(metadata={"static": True})
+    frozen: bool = dataclasses.field(metadata={"static": True})  # This pass must not train it.
 
 
 class Change(NamedTuple):
@@ -68,6 +68,7 @@ class TableLayer(nnx.Module):
 
     def __init__(self, spec: TableSpec, rule: Rule) -> None:
         self.spec, self.rule = spec, rule
+        self.declared_spec = spec  # `load` changes `spec`, and this keeps the layer's own options.
         self.arrays = _as_variables(allocation.allocate(spec))
         whole = spec.abstract_arrays()[spec.counters_name].sharding
         self.last_commit = TableMetrics(jnp.zeros(len(Metrics._fields), jnp.float32, device=whole))
@@ -94,29 +95,33 @@ class TableLayer(nnx.Module):
 
     @property
     def metrics(self) -> Metrics:
-        """Those of the last commit."""
+        """What the last step did to the table, and its occupancy now."""
         packed = zip(Metrics._fields, self.last_commit.get_raw_value(), strict=True)
-        return Metrics(*(v if k in _FRACTIONAL_METRICS else v.astype(jnp.int32) for k, v in packed))
+        last = Metrics(*(v if k == "eviction_age" else v.astype(jnp.int32) for k, v in packed))
+        size = self.table.size.astype(jnp.float32)
+        return last._replace(occupancy=size / float(self.spec.geometry.capacity))
 
     def load(self, table: Table) -> None:
         """Replaces the table, as with one from `restore`, `resize` or `quantize`.
 
-        If it lacks the state of this layer's optimizer, each row's state starts afresh.
+        The table brings its contents, geometry and devices. The layer keeps its eviction, admission
+        and optimizer. If the table lacks that optimizer's state, each row's state starts afresh.
         """
         self._check_idle("load")
-        wanted, given = ((s.dim, s.num_features) for s in (self.spec, table.spec))
+        own = self.declared_spec
+        table.spec.check_arrays(table.arrays)
+        wanted, given = ((s.dim, s.num_features) for s in (own, table.spec))
         if given != wanted:
             raise ValueError(f"this layer has (dim, num_features) = {wanted}; the table, {given}")
-        spec, arrays = dataclasses.replace(table.spec, shares_home=self.spec.shares_home), {}
+        spec = dataclasses.replace(table.spec, shares_home=own.shares_home)
         if not spec.frozen:
-            if spec.dtype != self.spec.dtype:
-                raise ValueError(f"this layer holds {self.spec.dtype}; the table, {spec.dtype}")
-            spec = dataclasses.replace(spec, state=self.spec.state)
-        if spec.state != table.spec.state:
-            arrays = allocation.allocate(spec, [column.name for column in spec.state])
-        arrays = table.arrays | arrays
+            if spec.dtype != own.dtype:
+                raise ValueError(f"this layer holds {own.dtype}; the table, {spec.dtype}")
+            spec = dataclasses.replace(
+                spec, eviction=own.eviction, admission=own.admission, state=own.state
+            )
         self.spec = spec
-        self.arrays = _as_variables({name: arrays[name] for name in spec.abstract_arrays()})
+        self.arrays = _as_variables(_to_be_returned(rehashing.adapt(table, spec)).arrays)
         if self.on_change is not None:
             self.on_change(self.table, None)
 
@@ -136,7 +141,7 @@ class TableLayer(nnx.Module):
     def delete(self, ids: Int64, *, mask: Any = None, donate: bool = False) -> Array:
         """Frees the IDs' slots at once, and returns them; -1 for an absent ID."""
         self._check_idle("delete")
-        before = jnp.copy(self.table.arrays[self.spec.counters_name])  # It may be donated.
+        before = jnp.copy(self.table.counters)  # It may be donated.
         table, slots = self.table.delete(ids, mask=mask, donate=donate)
         self._changed(table, Change(slots, before))
         return slots
@@ -144,19 +149,23 @@ class TableLayer(nnx.Module):
     def commit(self, batch: batches.Batch, *, now: Any, after: Any) -> WriteReport:
         """Applies what a forward pass recorded."""
         table, report = self.table.update(batch, self.rule, now=now, after=after)
-        self._changed(
-            table, Change(report.changed_slots, self.table.arrays[self.spec.counters_name])
-        )
+        self._changed(table, Change(report.changed_slots, self.table.counters))
         self.set_metrics(report.metrics)
         return report
 
     def set_metrics(self, metrics: Metrics) -> None:
         self.last_commit.set_raw_value(jnp.stack([value.astype(jnp.float32) for value in metrics]))
 
+    def clear_metrics(self) -> None:
+        self.last_commit.set_raw_value(jnp.zeros_like(self.last_commit.get_raw_value()))
+
     @property
     def purpose(self) -> str | None:
-        """That of the forward pass in progress, if any."""
-        return None if self.ledger is None else self.ledger.get_raw_value().scope.purpose
+        """That of the forward pass in progress, if any; "frozen" if it leaves this layer out."""
+        if self.ledger is None:
+            return None
+        ledger = self.ledger.get_raw_value()
+        return "frozen" if ledger.frozen else ledger.scope.purpose
 
     def _record(self, batch: batches.Batch) -> Any:
         """Adds to the ledger, and returns what was supplied for this record, if anything."""
@@ -175,7 +184,7 @@ class TableLayer(nnx.Module):
         return None if ledger.supplied is None else ledger.supplied[len(ledger.records)]
 
     def _changed(self, table: Table, change: Change) -> None:
-        self._store(table)
+        self._store(_to_be_returned(table))
         if self.on_change is not None:
             self.on_change(table, change)
 
@@ -209,15 +218,19 @@ def table_layers(model: Any) -> dict[str, TableLayer]:
 
 @contextlib.contextmanager
 def recording(
-    model: Any, scope: Scope, supplied: Sequence[Any] | None = None
+    model: Any, scope: Scope, supplied: Sequence[Any] | None = None, frozen: Container[int] = ()
 ) -> Iterator[list[tuple[batches.Batch, ...]]]:
-    """Opens the ledgers of `model`. At the end, the yielded list has each layer's records."""
+    """Opens the ledgers of `model`. At the end, the yielded list has each layer's records.
+
+    `supplied` has each layer's values to hand back, and `frozen` the positions of some layers.
+    """
     layers = list(table_layers(model).values())
     tables = [layer.table for layer in layers]
     for layer in layers:
         layer._check_idle("jml.value_and_grad")
     for index, layer in enumerate(layers):
-        layer.ledger = _LedgerState(Ledger((), supplied[index] if supplied else None, scope))
+        values = supplied[index] if supplied else None
+        layer.ledger = _LedgerState(Ledger((), values, scope, index in frozen))
     records: list[tuple[batches.Batch, ...]] = []
     try:
         yield records
@@ -228,6 +241,10 @@ def recording(
             layer._store(table)  # What comes back from a remat is equal, but may be a copy.
     if sum(map(len, records)) != scope.recorded:
         raise DroppedWriteError(_LOST_IN_TRANSFORM)
+
+
+def _to_be_returned(table: Table) -> Table:
+    return Table(table.arrays | {"tags": expect_returned(table.arrays["tags"])}, table.spec)
 
 
 def _as_variables(arrays: dict[str, Array]) -> nnx.Dict:

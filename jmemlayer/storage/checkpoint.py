@@ -30,6 +30,7 @@ def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
     """
     if not isinstance(table, Table):
         raise TypeError(f"expected a Table, such as layer.table, not {type(table).__name__}")
+    table.spec.check_arrays(table.arrays)
     folder, earlier = Path(path), _generations(path)
     if folder.is_file() or set(folder.glob("[!.]*")) - set(earlier):
         raise FileExistsError(f"{path} holds something other than a table")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jmemlayer.jax_internals import callback
 from jmemlayer.table import eviction, explicit
 from jmemlayer.table.geometry import check_count
 from jmemlayer.table.ids import as_int64
@@ -80,17 +82,31 @@ def make_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
 
 
 def make_time(now: Any) -> Any:
-    """`now` as a uint32 scalar. A traced value is clamped, since it cannot be checked."""
+    """`now` as a uint32 scalar."""
     if now is None:
         return None
     now = now if isinstance(now, jax.Array) else np.asarray(now)
     if now.shape or not jnp.issubdtype(now.dtype, jnp.integer):
         raise TypeError(f"now must be an integer scalar, not {now.dtype}{list(now.shape)}")
-    if not isinstance(now, jax.Array):
-        name = "now (a step, or a time in seconds rather than milliseconds)"
-        return np.uint32(check_count(name, int(now), eviction.MAX_TIME, 0))
+    if not isinstance(now, jax.core.Tracer):
+        _check_times(np.asarray(now))
+        return np.uint32(now)
     latest = now.dtype.type(min(eviction.MAX_TIME, jnp.iinfo(now.dtype).max))
+    # jit refuses a Python int that does not fit 32 bits, but it truncates NumPy's int64.
+    if not (now.dtype == jnp.uint32 or (now.dtype == jnp.int32 and jax.typeof(now).weak_type)):
+        check = functools.partial(callback.checked, check=_check_times)
+        now = lax.cond((now >= 0) & (now <= latest), lambda now: now, check, now)
     return jnp.clip(now, 0, latest).astype(jnp.uint32)
+
+
+def _check_times(times: np.ndarray) -> None:
+    for now in map(int, times.flat):
+        if not 0 <= now <= eviction.MAX_TIME:
+            raise ValueError(
+                f"now must be from 0 to {eviction.MAX_TIME:,}, not {now:,}: pass a step, or a time"
+                " in seconds rather than milliseconds. jit cuts an int64 to 32 bits, which can make"
+                " it negative, so pass np.uint32(milliseconds // 1000)."
+            )
 
 
 def check_writable(spec: TableSpec) -> None:

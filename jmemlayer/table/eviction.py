@@ -84,6 +84,19 @@ def last_written(policy: Eviction, stamps: Array, tiers: Array) -> Array:
     return jnp.where(stamps < FIRST_TIME, 0, stamps - FIRST_TIME - _lifetime(policy, tiers))
 
 
+def restamp(old: Eviction, new: Eviction, stamps: Array, tiers: Array) -> tuple[Array, Array]:
+    """The stamps and tiers that entries of the `old` policy would have had under the `new` one.
+
+    A feature that `new` does not name gets its longest lifetime.
+    """
+    before, after = (policy.features if isinstance(policy, TTL) else ("",) for policy in (old, new))
+    renumbered = [after.index(name) if name in after else len(after) - 1 for name in before]
+    new_tiers = jnp.array(renumbered, jnp.uint8).at[tiers].get(mode="clip")
+    new_stamps = stamp(new, last_written(old, stamps, tiers), new_tiers)
+    free = stamps == FREE
+    return jnp.where(stamps < FIRST_TIME, stamps, new_stamps), jnp.where(free, 0, new_tiers)
+
+
 def limit(policy: Eviction, now: Array, stamps: Array) -> Array:
     """For new IDs with `stamps`, the stamp below which each may take a slot."""
     if isinstance(policy, LRU):

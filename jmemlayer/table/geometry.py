@@ -12,7 +12,10 @@ from jax import Array
 from jmemlayer.kernels import hashing
 
 MAX_CAPACITY = 2**31 - 2**24  # Slots are int32, with room for rounding and for padded shards.
-DEFAULT_PROBE, MAX_PROBE = 128, 4096
+MAX_PROBE = 4096
+DEFAULT_PROBE = (
+    255  # At 75% load it leaves about 1 ID in 50 million with no slot; 128, 1 in 140,000.
+)
 DELETED_TAG = 1  # Probing passes over it, so the IDs stored beyond it stay reachable.
 FIRST_TAG = hashing.FIRST_TAG
 
@@ -45,7 +48,10 @@ class Geometry:
         capacity = check_count("capacity", capacity, MAX_CAPACITY)
         max_probe = check_count("max_probe", max_probe, MAX_PROBE)
         if num_buckets is None:
-            most = max(1, capacity // (_WINDOWS_PER_BUCKET * max(max_probe, _SLOT_ALIGNMENT)))
+            most = max(
+                1,
+                capacity // (_WINDOWS_PER_BUCKET * max(_layout_probe(max_probe), _SLOT_ALIGNMENT)),
+            )
             num_buckets = min(_MAX_DEFAULT_BUCKETS, 1 << (most.bit_length() - 1))
         num_buckets = check_count("num_buckets", num_buckets, capacity)
         groups = -(-capacity // (num_buckets * _SLOT_ALIGNMENT))
@@ -64,7 +70,7 @@ class Geometry:
     def signature(self) -> str:
         return (
             f"hash{self.hash_version}_buckets{self.num_buckets}x{self.bucket_size}"
-            f"_probe{self.max_probe}"
+            f"_probe{_layout_probe(self.max_probe)}"
         )
 
     def address(self, keys: Array) -> tuple[Array, Array]:
@@ -73,6 +79,15 @@ class Geometry:
             keys[..., 0], keys[..., 1], self.num_buckets, self.bucket_size
         )
         return homes.astype(jnp.int32), tags
+
+
+def _layout_probe(max_probe: int) -> int:
+    """The probe depth that decides a table's buckets, and the name in its checkpoints.
+
+    A deeper probe finds all that a shallower one stored. So the default shares both with 128, and
+    a model's checkpoint at that depth loads into it. No other depth does, 256 included.
+    """
+    return 128 if max_probe == DEFAULT_PROBE else max_probe
 
 
 def check_count(name: str, value: Any, most: int, least: int = 1) -> int:

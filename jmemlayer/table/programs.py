@@ -144,6 +144,7 @@ def _look_up(
         results = operation(spec, _columns(spec, arrays), flat, *shared)
         return {}, _unflatten(results, keys.shape[:-1])
 
+    spec.check_arrays(arrays)
     return routing.under_mesh(spec.placement, run, keys[..., 0], arrays, keys, *shared)[1]
 
 
@@ -161,13 +162,15 @@ def _change(
         flat = batches.flatten(batch)
         mask = jnp.ones(len(flat.keys), bool) if flat.mask is None else flat.mask
         flat = jax.tree.map(_at_least_one, flat._replace(mask=mask))
-        flat = flat._replace(mask=audit.expect_donated(after(flat.mask, reads), spec))
+        mask = audit.expect_donated(after(flat.mask, reads), len(arrays["tags"]), spec.shard_bytes)
+        flat = flat._replace(mask=mask)
         columns, counters, entries, scalars = operation(
             _columns(spec, arrays), arrays[spec.counters_name], flat, *shared
         )
         results = _unflatten(entries, batch.keys.shape[:-1]), scalars
         return columns | {spec.counters_name: counters}, results
 
+    spec.check_arrays(arrays)
     return routing.under_mesh(
         spec.placement, run, batch.keys[..., 0], arrays, batch, reads, *shared
     )

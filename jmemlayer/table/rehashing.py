@@ -1,13 +1,15 @@
 """Moves entries into a table of another capacity, a chunk at a time."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jmemlayer.table import eviction
+from jmemlayer.table import allocation, eviction, explicit
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import FIRST_TAG, Geometry
 from jmemlayer.table.spec import BOOKKEEPING, SIZE, TableSpec
@@ -53,6 +55,24 @@ def resize(
         resized = fill(spec, (c for high, low in bands for c in _chunks(table, low, high)))
     old, new = table.arrays[table.spec.counters_name], resized.arrays[spec.counters_name]
     return Table(resized.arrays | {spec.counters_name: old.at[SIZE].set(new[SIZE])}, spec)
+
+
+def adapt(table: Table, spec: TableSpec) -> Table:
+    """`table` with the eviction and optimizer state of `spec`, which has the same geometry.
+
+    Each ID keeps the time of its last write. The state of another optimizer starts afresh.
+    """
+    arrays, old = dict(table.arrays), table.spec
+    if spec.state != old.state:
+        arrays |= allocation.allocate(spec, [column.name for column in spec.state])
+    if spec.eviction != old.eviction:
+        stamps = arrays["stamps"]
+        tiers = arrays["tiers"] if "tiers" in arrays else jnp.zeros_like(stamps, jnp.uint8)
+        restamp = functools.partial(eviction.restamp, old.eviction, spec.eviction)
+        arrays["stamps"], arrays["tiers"] = explicit.automatic(
+            restamp, explicit.like(stamps), stamps, tiers
+        )
+    return Table({name: arrays[name] for name in spec.abstract_arrays()}, spec)
 
 
 def fill(spec: TableSpec, chunks: Iterable[Batch]) -> Table:

@@ -6,7 +6,7 @@ import dataclasses
 import math
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -152,6 +152,18 @@ class TableSpec:
             for name, shape, dtype in self.columns
         }
         return arrays | {self.counters_name: jax.ShapeDtypeStruct((3,), np.uint32, sharding=whole)}
+
+    def check_arrays(self, arrays: Mapping[str, Any]) -> None:
+        """Raises unless `arrays` have this table's shapes, which a checkpoint library can upset."""
+        slots = self.shard_slots * self.num_shards
+        for name, shape, _ in self.columns:
+            if arrays[name].shape != (slots, *shape):
+                raise ValueError(
+                    f"this table's {name} have shape {arrays[name].shape}, not {(slots, *shape)}:"
+                    " was a checkpoint of another capacity, dim or mesh restored into it? Restore"
+                    " that into a model with the options that it was saved with, and then change"
+                    " the capacity with `layer.load(jml.resize(layer.table, capacity))`."
+                )
 
     def quantized(self) -> TableSpec:
         return dataclasses.replace(self, dtype="int8", eviction=None, admission=1.0, state=())

@@ -125,14 +125,20 @@ class Table:
         return resolve("auto", Target.of(next(iter(self.arrays["tags"].devices()))))
 
     @property
+    def counters(self) -> Array:
+        """The clock, the number of writes and the size, in one array."""
+        self.spec.check_arrays(self.arrays)
+        return self.arrays[self.spec.counters_name]
+
+    @property
     def size(self) -> Array:
         """The number of IDs stored."""
-        return self.arrays[self.spec.counters_name][SIZE].astype(jnp.int32)
+        return self.counters[SIZE].astype(jnp.int32)
 
     @property
     def clock(self) -> Array:
         """The latest `now` of any write; by default, the number of writes."""
-        return self.arrays[self.spec.counters_name][CLOCK]
+        return self.counters[CLOCK]
 
     def read(self, ids: Int64 | np.ndarray) -> Lookup:
         """Each ID's row and features, or a miss. It changes nothing, recency included."""
@@ -225,12 +231,14 @@ class Table:
 
     def quantize(self) -> Table:
         """A read-only copy for serving: int8 rows, and no eviction or optimizer state."""
+        self.spec.check_arrays(self.arrays)
         if self.spec.frozen:
             return self
         return Table(self._noted(programs.quantize(self.spec, self.arrays)), self.spec.quantized())
 
     def items(self) -> Items:
         """Copies the contents to the host. Not for use under `jit`."""
+        self.spec.check_arrays(self.arrays)
         slots = np.flatnonzero(np.asarray(self.arrays["tags"]) >= FIRST_TAG).astype(np.int32)
 
         def column(name: str, *shape: int) -> np.ndarray:
