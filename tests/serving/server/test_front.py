@@ -16,7 +16,7 @@ from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.server import Options
 from jmemlayer.serving.server.buckets import Buckets, shard_slots
 from jmemlayer.serving.server.front import Front
-from jmemlayer.serving.server.metrics import Metrics
+from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.shards import Shards
 from jmemlayer.storage.folders import FormatError
 from support import servers
@@ -47,7 +47,7 @@ def published(tmp_path_factory):
 @contextlib.contextmanager
 def open_front(published, order=(0, 1), deadline=60.0, **options):
     urls = [f"http://127.0.0.1:{published.shards[index].port}" for index in order]
-    metrics = Metrics()
+    metrics = ServerMetrics()
 
     def metric(name, **labels):
         return metrics.registry.get_sample_value(f"jmemlayer_{name}", labels)
@@ -124,7 +124,7 @@ def test_shards_in_the_wrong_order_are_not_used(published, caplog):
 def test_shards_of_another_model_are_not_used(published, caplog):
     urls = [f"http://127.0.0.1:{shard.port}" for shard in published.shards]
     with contextlib.closing(
-        Shards(Options(shard_urls=urls, shard_deadline=60), Metrics())
+        Shards(Options(shard_urls=urls, shard_deadline=60), ServerMetrics())
     ) as shards:
         shards.expect("epoch 1", "memory", published.source.manifest.tables["memory"])
         wait_until(lambda: "a model that this front has not loaded" in caplog.text)
