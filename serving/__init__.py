@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from jmemlayer.serving.artifacts.publishing import Publisher as Publisher
     from jmemlayer.serving.artifacts.publishing import publish as publish
     from jmemlayer.serving.encoding.features import Encoding as Encoding
+    from jmemlayer.serving.id_rules import encode_ids as encode_ids
     from jmemlayer.serving.streaming.follower import Follower as Follower
     from jmemlayer.serving.streaming.follower import FollowerStats as FollowerStats
     from jmemlayer.serving.streaming.follower import Replica as Replica
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "artifacts.publishing": ("NonFiniteError", "Publisher", "publish"),
     "encoding.features": ("Encoding",),
+    "id_rules": ("encode_ids",),
     "streaming.follower": ("Follower", "FollowerStats", "Replica"),
     "streaming.live": ("LivePredictor", "Predictor"),
     "streaming.snapshots": ("RunInUseError",),

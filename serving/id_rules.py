@@ -8,13 +8,14 @@ They decide the stored keys, so they are part of the artifact's format:
 """
 
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+import jmemlayer as jml
 from jmemlayer.serving.encoding.cells import (
     Values,
     as_arrow,
@@ -68,6 +69,33 @@ def required_ids(values: Values) -> Keys:
     parsed = parse_ids(cells)
     refuse(~parsed.present, cells, "is not an ID")
     return parsed
+
+
+def encode_ids(ids: Any) -> "jml.Int64":
+    """The keys that the server gives to `ids`, in the form that the layers and `Predictor` take.
+
+    Train on them, and clients can send the same IDs as text. Raises `ValueError` for an ID that
+    is empty, or that has been rounded.
+
+    Args:
+        ids: Text or integers: one, nested lists, an array of any shape, or an Arrow column.
+
+    >>> np.asarray(encode_ids(["720", "sku-9"]))[0].item()
+    720
+    """
+    if isinstance(ids, pa.Array | pa.ChunkedArray):
+        ids = as_arrow(ids)
+        nested, shape = pa.types.is_nested(ids.type), (len(ids),)
+    else:
+        # As objects, a list that mixes large integers with floats or text loses no digits.
+        array = np.asarray(ids, None if hasattr(ids, "__array__") else object)
+        ids, shape = array.ravel(), array.shape
+        nested = ids.dtype == object and any(
+            issubclass(kind, list | tuple | np.ndarray) for kind in set(map(type, ids))
+        )
+    if nested:
+        raise ValueError("lists of IDs must have one length: encode each list by itself")
+    return jml.int64(required_ids(ids).keys.reshape(shape))
 
 
 def _integer_keys(cells: pa.Array) -> Keys:

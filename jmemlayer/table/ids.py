@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+_TEXT_HINT = ". For text IDs use jmemlayer.serving.encode_ids, which gives the server's keys."
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +87,8 @@ def int64(values: Any) -> Int64:
     if not hasattr(values, "dtype") or values.dtype == object:
         values = _from_python(values)
     if not jnp.issubdtype(values.dtype, jnp.integer):
-        raise TypeError(f"IDs and features must be integers, not {values.dtype}")
+        hint = _TEXT_HINT if getattr(values.dtype, "kind", "") in ("U", "S", "T") else ""
+        raise TypeError(f"IDs and features must be integers, not {values.dtype}{hint}")
     if isinstance(values, jax.Array):
         _refuse_truncated(values, "this array")
         return Int64(lax.bitcast_convert_type(values, jnp.uint32))
@@ -120,7 +123,8 @@ def _from_python(values: Any) -> np.ndarray:
     objects = np.array(values, dtype=object)
     for value in objects.flat:
         if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-            raise TypeError(f"IDs and features must be integers, not {value!r}")
+            hint = _TEXT_HINT if isinstance(value, str | bytes) else ""
+            raise TypeError(f"IDs and features must be integers, not {value!r}{hint}")
         if not -(2**63) <= int(value) < 2**64:
             raise ValueError(f"{value} does not fit 64 bits")
     unsigned = [int(value) % 2**64 for value in objects.flat]

@@ -59,13 +59,28 @@ def conform(tensors: Sequence[Tensor], inputs: Any) -> list[np.ndarray]:
     return [_conform(tensor, given[tensor.name]) for tensor in tensors]
 
 
+def padding_hint(tensor: Tensor) -> str:
+    """Follows an error about the shape of an input that is not padded."""
+    if tensor.dtype != ID or len(tensor.shape) != 1:
+        return ""
+    mask = tensor.name[:-3] + "mask" if tensor.name.endswith("/ids") else f"{tensor.name}_mask"
+    return (
+        ". A shorter list is padded only for a model that can tell padding from IDs: publish it"
+        f" with a bool input named {mask!r}"
+    )
+
+
+def as_ids(what: str, value: Any) -> Int64:
+    try:
+        return as_int64(value, "it")
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{what}: {error}") from None
+
+
 def _conform(tensor: Tensor, value: Any) -> np.ndarray:
     what = f"the input {tensor.name!r}"
     if tensor.dtype == ID:
-        try:
-            ids = as_int64(value, "it")
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"{what}: {error}") from None
+        ids = as_ids(what, value)
         array, shape = np.asarray(ids.words), ids.shape
     else:
         given, dtype = np.asarray(value), jnp.dtype(tensor.dtype)
@@ -76,5 +91,6 @@ def _conform(tensor: Tensor, value: Any) -> np.ndarray:
         if not jnp.issubdtype(dtype, jnp.floating) and not np.array_equal(array, given):
             raise ValueError(f"{what} has values that do not fit {dtype}")
     if not shape or shape[1:] != tensor.shape:
-        raise ValueError(f"{what} must have shape {['n', *tensor.shape]}, not {list(shape)}")
+        wanted = f"{what} must have shape {['n', *tensor.shape]}, not {list(shape)}"
+        raise ValueError(wanted + padding_hint(tensor))
     return array

@@ -44,6 +44,8 @@ class Port(NamedTuple):
     shape: tuple[int, ...]
     alternatives: tuple[str, ...] = ()  # Other datatypes that it takes.
     optional: bool = False
+    other_shapes: tuple[tuple[int, ...], ...] = ()  # That it takes too.
+    shape_hint: str = ""  # Follows an error about its shape.
 
     def metadata(self) -> dict[str, Any]:
         return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
@@ -195,13 +197,19 @@ def _check(tensor: _Tensor, port: Port) -> None:
     datatypes = (port.datatype, *port.alternatives)
     if tensor.datatype not in datatypes:
         raise ValueError(f"its datatype must be {' or '.join(datatypes)}, not {tensor.datatype!r}")
-    if len(tensor.shape) != len(port.shape) or not all(
-        size == wanted if wanted >= 0 else size >= 0
-        for size, wanted in zip(tensor.shape, port.shape, strict=True)
-    ):
-        raise ValueError(f"its shape must be {list(port.shape)}, not {tensor.shape[:_MAX_RANK]}")
+    if not any(_fits(tensor.shape, shape) for shape in (port.shape, *port.other_shapes)):
+        raise ValueError(
+            f"its shape must be {list(port.shape)}, not {tensor.shape[:_MAX_RANK]}{port.shape_hint}"
+        )
     if tensor.shape[0] > MAX_ROWS:
         raise ValueError(f"it has {tensor.shape[0]:,} rows, and the limit is {MAX_ROWS:,}")
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:
+    return len(shape) == len(wanted) and all(
+        size == fixed if fixed >= 0 else size >= 0
+        for size, fixed in zip(shape, wanted, strict=True)
+    )
 
 
 def _from_binary(tensor: _Tensor, data: memoryview) -> np.ndarray:

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts import artifact, padding, tensors
 from jmemlayer.serving.artifacts.predictor import BasePredictor
 from jmemlayer.serving.encoding.cells import CellError
 from jmemlayer.serving.encoding.features import Encoding, Feature
-from jmemlayer.serving.id_rules import required_ids
+from jmemlayer.serving.id_rules import encode_ids
 from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.protocol import (
     BYTES,
@@ -44,7 +44,7 @@ class RankerService(PredictorReplica):
     ) -> BasePredictor:
         predictor = self._open_predictor(snapshot, replaces=replaces)
         manifest, encoding = predictor.manifest, predictor.encoding
-        inputs = _column_ports(encoding) if encoding else [*map(_input_port, manifest.inputs)]
+        inputs = _column_ports(encoding) if encoding else _input_ports(predictor)
         outputs = [Port(t.name, datatype_of(t.dtype), (-1, *t.shape)) for t in manifest.outputs]
         predictor.warm_up()
         if encoding:  # Arrow sets its kernels up on first use.
@@ -54,9 +54,11 @@ class RankerService(PredictorReplica):
 
     def _infer(self, predictor: BasePredictor, request: Request) -> Answer:
         _check_candidates(request.inputs, predictor)
-        encode = predictor.encoding.encode if predictor.encoding else _parse_text_ids
         try:
-            inputs = encode(request.inputs)
+            if encoding := predictor.encoding:
+                inputs = encoding.encode(_lists_as_cells(request.inputs, encoding))
+            else:
+                inputs = padding.pad(predictor.lists, _parse_text_ids(request.inputs))
         except ValueError as error:
             raise ProtocolError(str(error)) from None
         scored = predictor.predict(inputs)
@@ -72,7 +74,10 @@ def _column_ports(encoding: Encoding) -> list[Port]:
     def of_feature(feature: Feature) -> Port:
         usual = {"number": "FP32", "integer": "INT64"}.get(feature.kind, BYTES)
         others = tuple(name for name in DTYPES if name not in (usual, "FP16", "BF16"))
-        return Port(feature.name, usual, shape(feature.name), others, optional=True)
+        own = shape(feature.name)
+        # A list is text such as "12,39", or has an axis for its members.
+        as_members = ((*own, -1), (-1,)) if feature.kind == "list" else ()
+        return Port(feature.name, usual, own, others, optional=True, other_shapes=as_members)
 
     ids = [
         Port(name, "INT64", shape(name), _ID_DATATYPES) for name in (encoding.user, encoding.item)
@@ -80,17 +85,38 @@ def _column_ports(encoding: Encoding) -> list[Port]:
     return [*ids, *map(of_feature, encoding.features)]
 
 
-def _input_port(tensor: artifact.Tensor) -> Port:
-    shape = (1 if tensor.per_request else -1, *tensor.shape)
-    others = _ID_DATATYPES if tensor.dtype == artifact.ID else ()
-    return Port(tensor.name, datatype_of(tensor.dtype), shape, others)
+def _input_ports(predictor: BasePredictor) -> list[Port]:
+    lists = {tensor: each for each in predictor.lists for tensor in each.members}
+
+    def port(tensor: artifact.Tensor) -> Port:
+        rows = 1 if tensor.per_request else -1
+        others = _ID_DATATYPES if tensor.dtype == artifact.ID else ()
+        fixed = Port(tensor.name, datatype_of(tensor.dtype), (rows, *tensor.shape), others)
+        if tensor not in lists:
+            return fixed._replace(shape_hint=tensors.padding_hint(tensor))
+        any_length = (-1, *tensor.shape[1:])
+        return fixed._replace(
+            shape=(rows, *any_length),
+            other_shapes=(any_length,) if tensor.per_request else (),
+            optional=tensor == lists[tensor].mask,
+        )
+
+    return [*map(port, predictor.manifest.inputs)]
+
+
+def _lists_as_cells(inputs: Mapping[str, np.ndarray], encoding: Encoding) -> dict[str, np.ndarray]:
+    """A request's own list may come as a flat tensor of its members, which is one cell."""
+    flat = (f.name for f in encoding.context if f.name in inputs and inputs[f.name].shape != (1,))
+    return {**inputs, **{name: inputs[name].reshape(1, -1) for name in flat}}
 
 
 def _check_candidates(inputs: Mapping[str, np.ndarray], predictor: BasePredictor) -> None:
     if encoding := predictor.encoding:
         names = [encoding.item, *(f.name for f in encoding.always_on if f.name in inputs)]
     else:
-        names = [tensor.name for tensor in predictor.manifest.inputs if not tensor.per_request]
+        names = [
+            t.name for t in predictor.manifest.inputs if not t.per_request and t.name in inputs
+        ]
     count = len(inputs[names[0]])
     for name in names:
         if len(inputs[name]) != count:
@@ -100,11 +126,11 @@ def _check_candidates(inputs: Mapping[str, np.ndarray], predictor: BasePredictor
 
 
 def _parse_text_ids(inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    parsed = dict(inputs)
+    parsed: dict[str, Any] = dict(inputs)
     for name, array in inputs.items():
         if array.dtype == object:
             try:
-                parsed[name] = required_ids(array.ravel()).keys.reshape(array.shape)
+                parsed[name] = encode_ids(array)
             except CellError as error:
                 raise CellError(error.cause, error.row, name) from None
     return parsed
