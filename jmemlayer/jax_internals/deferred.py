@@ -6,7 +6,7 @@ The call also gives each candidate the same behaviour under `vmap` and in a `sha
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
+T = TypeVar("T")
 Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
 
 
@@ -48,9 +49,23 @@ def call(
     return _call.bind(*operands, choose=choose, results=types, shared=shared)
 
 
+def vary_alike(tree: T) -> T:
+    """In a `shard_map`, marks all arrays as varying between devices if any does, as loops need."""
+    axes = _varying([jax.typeof(leaf) for leaf in jax.tree.leaves(tree)])
+
+    def vary(leaf: Array) -> Array:
+        return lax.pcast(leaf, tuple(axes - _varying([jax.typeof(leaf)])), to="varying")
+
+    return jax.tree.map(vary, tree) if axes else tree
+
+
+def _varying(types: Sequence[Any]) -> frozenset[str]:
+    return frozenset().union(*(each.manual_axis_type.varying for each in types))
+
+
 def _types(*operands: Any, results: Sequence[Type], **_: Any) -> list[Any]:
     """In a `shard_map`, a result varies over each axis that any operand does."""
-    varying = frozenset().union(*(operand.manual_axis_type.varying for operand in operands))
+    varying = _varying(operands)
     mesh = jax.sharding.get_abstract_mesh()
     return [
         jax.core.ShapedArray(
@@ -64,12 +79,24 @@ def _types(*operands: Any, results: Sequence[Type], **_: Any) -> list[Any]:
 
 
 def _lower(context: Any, *operands: Any, choose: Any, **_: Any) -> Any:
+    _check_devices(context.module_context)
     function = choose(_target(context.module_context))
     # `_types` has accounted for how values vary between devices, which Pallas cannot do.
     plain = [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in context.avals_in]
     rule = mlir.lower_fun(lambda *arrays: jax.tree.leaves(function(*arrays)))
     with _check_vma(False):
         return rule(context.replace(avals_in=plain), *operands)
+
+
+def _check_devices(module: Any) -> None:
+    """JAX lets a `shard_map` be lowered for one device, and XLA then fails without saying why."""
+    mesh = getattr(module.axis_context, "mesh", None)
+    devices = module.module.operation.attributes["mhlo.num_partitions"].value
+    if mesh is not None and mesh.size > devices:
+        raise ValueError(
+            f"a table that is sharded over {mesh.size} devices is used on {devices}. To change its"
+            " mesh, use jml.save and then jml.restore(path, mesh=...)."
+        )
 
 
 def _target(module: Any) -> Target:

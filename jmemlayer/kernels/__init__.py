@@ -128,7 +128,7 @@ class _Choice:
     def __call__(self, target: Target) -> Callable[..., Any]:
         implementation = resolve(self.implementation, target)
         kernel = functools.partial(_load(implementation, self.name), **dict(self.window))
-        if implementation == "xla" and target.platform != "cpu" and self.name.startswith("gather"):
+        if implementation == "xla" and target.platform == "gpu" and self.name.startswith("gather"):
             # On a GPU, XLA would repeat the read inside each fusion that uses it. Some of those
             # come after the column is written, so it would copy the column to keep the old one.
             return lambda *operands: jax.lax.optimization_barrier(kernel(*operands))

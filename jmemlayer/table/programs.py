@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmemlayer.jax_internals import audit
+from jmemlayer.jax_internals import audit, deferred
 from jmemlayer.jax_internals.ordering import after
 from jmemlayer.kernels import hashing
 from jmemlayer.kernels.quantization import quantize_rows
@@ -164,6 +164,7 @@ def _change(
         flat = jax.tree.map(_at_least_one, flat._replace(mask=mask))
         mask = audit.expect_donated(after(flat.mask, reads), len(arrays["tags"]), spec.shard_bytes)
         flat = flat._replace(mask=mask)
+        arrays, flat, shared = deferred.vary_alike((arrays, flat, shared))
         columns, counters, entries, scalars = operation(
             _columns(spec, arrays), arrays[spec.counters_name], flat, *shared
         )

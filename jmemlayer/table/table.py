@@ -122,7 +122,7 @@ class Table:
         concrete = isinstance(tags, Array) and not isinstance(tags, jax.core.Tracer)
         if self.spec.implementation != "auto" or not concrete:
             return self.spec.likely_implementation
-        return resolve("auto", Target.of(next(iter(self.arrays["tags"].devices()))))
+        return resolve("auto", Target.of(next(iter(self.arrays["tags"].sharding.device_set))))
 
     @property
     def counters(self) -> Array:

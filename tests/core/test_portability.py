@@ -48,7 +48,18 @@ def in_a_shard_map(table, ids, rows, mesh=None):
     return jax.shard_map(look_up, mesh=mesh, in_specs=(jax.P(), split), out_specs=split)(table, ids)
 
 
-PROGRAMS = [under_vmap, under_vmap_of_tables, in_a_shard_map]
+def writing_in_a_shard_map(table, ids, rows):
+    """Each device writes its part of the IDs to its own copy of the table."""
+
+    def one(table, part, rows, mask):
+        return look_up(table.delete(part)[0].write(part, rows, mask=mask)[0], part)
+
+    mesh, split = jax.sharding.Mesh(jax.devices()[:2], ("gpu",)), jax.P("gpu")
+    mapped = jax.shard_map(one, mesh=mesh, in_specs=(jax.P(), *[split] * 3), out_specs=split)
+    return mapped(table, ids, rows, STORED)
+
+
+PROGRAMS = [under_vmap, under_vmap_of_tables, in_a_shard_map, writing_in_a_shard_map]
 
 
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
@@ -102,6 +113,27 @@ def test_kernels_asked_for_by_name_refuse_another_device():
         h100.compile_for_h100(jax.jit(look_up), create("numba"), IDS)
     with pytest.raises(ValueError, match=r"'pallas' needs a GPU.*implementation='auto'"):
         jax.jit(look_up).lower(jax.eval_shape(lambda: create("pallas")), IDS)
+
+
+@pytest.mark.h100_compile
+def test_a_sharded_table_moves_to_a_mesh_of_the_same_shape_and_no_other():
+    table = jml.Table.create(
+        64, 2, num_buckets=2, mesh=jax.sharding.Mesh(jax.devices()[:2], ("gpu",))
+    )
+
+    def move(array):
+        sharding = jax.NamedSharding(h100.h100_mesh(2), array.sharding.spec)
+        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)
+
+    assert h100.compile_for_h100(jax.jit(jml.Table.read), jax.tree.map(move, table), IDS).launches
+    with pytest.raises(ValueError, match=r"sharded over 2 devices is used on 1.*jml.restore"):
+        jax.device_put(table, jax.devices()[0]).read(IDS)
+
+
+def test_a_table_names_its_kernels_even_once_it_is_donated():
+    table = create()
+    table.write(IDS, ROWS, donate=True)
+    assert table.implementation == "numba"
 
 
 def test_an_export_takes_the_portable_kernels():
