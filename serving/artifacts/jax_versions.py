@@ -8,9 +8,8 @@ from pathlib import Path
 
 import jax
 from jax import export
-from jax.extend.mlir import deserialize_portable_artifact, serialize_portable_artifact
-from jax.interpreters.mlir import make_ir_context
 
+from jmemlayer.jax_internals import exporting
 from jmemlayer.storage.folders import FormatError
 
 OLDEST_STABLEHLO = "1.17.0"  # The newest that the oldest supported jax, 0.10.2, can read.
@@ -19,9 +18,7 @@ OLDEST_STABLEHLO = "1.17.0"  # The newest that the oldest supported jax, 0.10.2,
 def serialize(function: export.Exported) -> bytes:
     """`jax.export` alone writes StableHLO that a jax more than four weeks older cannot read."""
     try:
-        with make_ir_context():
-            module = deserialize_portable_artifact(function.mlir_module_serialized)
-            older = serialize_portable_artifact(module, OLDEST_STABLEHLO, True)
+        older = exporting.in_stablehlo_version(function.mlir_module_serialized, OLDEST_STABLEHLO)
         function = dataclasses.replace(function, mlir_module_serialized=older)
     except jax.errors.JaxRuntimeError as error:
         logging.getLogger("jmemlayer").warning(
@@ -34,8 +31,7 @@ def serialize(function: export.Exported) -> bytes:
 
 def deserialize(data: bytes) -> export.Exported:
     function = export.deserialize(bytearray(data))
-    with make_ir_context():  # jax would not read the program until its first compilation.
-        deserialize_portable_artifact(function.mlir_module_serialized)
+    exporting.check_readable(function.mlir_module_serialized)
     return function
 
 
