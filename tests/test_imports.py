@@ -3,6 +3,9 @@
 import ast
 import graphlib
 import importlib.util
+import re
+import subprocess
+import sys
 
 import pytest
 
@@ -57,6 +60,45 @@ def test_a_room_of_serving_imports_only_those_before_it():
         own = ranks[file.relative_to(ROOT / "serving").parts[0].removesuffix(".py")]
         used = {m.split(".")[2] for m in imports(file) if m.startswith("jmemlayer.serving.")}
         assert all(ranks[name] <= own for name in used), file
+
+
+def test_a_room_of_the_core_imports_only_those_before_it():
+    rooms = "jax_internals lazy kernels table storage layers linen deltas __init__"
+    ranks = {name: rank for rank, name in enumerate(rooms.split())}
+    for file in (ROOT / "jmemlayer").rglob("*.py"):
+        own = file.relative_to(ROOT / "jmemlayer").parts[0].removesuffix(".py")
+        used = {m.split(".")[1] for m in imports(file) if folder_of(m) == "jmemlayer" and "." in m}
+        # A name that is no room comes from the package itself, which imports them all.
+        assert all(ranks.get(name, len(ranks)) <= ranks[own] for name in used), file
+
+
+def test_only_one_room_relies_on_jaxs_private_behaviour():
+    private = r"jax\._src|jax\.interpreters|jax\.extend\.mlir|find_top_trace|"
+    private += r"(?<!self)\._trace\b|Primitive\b"
+    files = [file for folder in MAY_IMPORT for file in (ROOT / folder).rglob("*.py")]
+    found = {file.parent for file in files if re.search(private, file.read_text())}
+    assert found == {ROOT / "jmemlayer" / "jax_internals"}
+
+
+def test_the_core_has_one_class_of_each_name():
+    files = list((ROOT / "jmemlayer").rglob("*.py"))
+    names = [name for file in files for name in re.findall(r"(?m)^class (\w+)", file.read_text())]
+    assert all(names.count(name) <= 1 for name in ("Batch", "History", "Metrics", "Request"))
+
+
+def test_the_core_loads_no_reader_server_or_tensorflow():
+    code = """
+import sys, jmemlayer as jml
+from jmemlayer import deltas, linen
+[getattr(package, name) for package in (jml, deltas) for name in package.__all__]
+jml.value_and_grad(lambda layer: layer(jml.int64([1])).sum())(jml.HashEmbedding(8, 1))
+print(*sys.modules)
+"""
+    loaded = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, check=True
+    )
+    heavy = {"grain", "duckdb", "tensorflow", "aiohttp", "starlette", "uvicorn", "httptools"}
+    assert "flax" in loaded.stdout.split() and not heavy & set(loaded.stdout.split())
 
 
 def test_no_modules_import_each_other():
