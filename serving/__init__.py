@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from jmemlayer import lazy
 
 if TYPE_CHECKING:
+    from jmemlayer.serving.artifacts.jagged import Jagged as Jagged
     from jmemlayer.serving.artifacts.publishing import NonFiniteError as NonFiniteError
     from jmemlayer.serving.artifacts.publishing import Publisher as Publisher
     from jmemlayer.serving.artifacts.publishing import publish as publish
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from jmemlayer.serving.streaming.streamer import StreamerStats as StreamerStats
 
 _EXPORTS = {
+    "artifacts.jagged": ("Jagged",),
     "artifacts.publishing": ("NonFiniteError", "Publisher", "publish"),
     "encoding.features": ("Encoding",),
     "id_rules": ("encode_ids",),

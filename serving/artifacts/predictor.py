@@ -18,7 +18,7 @@ from jax.sharding import Mesh
 from jmemlayer.deltas.message import Delta
 from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
-from jmemlayer.serving.artifacts import artifact, jax_versions, padding, tensors
+from jmemlayer.serving.artifacts import artifact, jagged, jax_versions, padding, tensors
 from jmemlayer.serving.artifacts.scoring import check_stages, run_stages
 from jmemlayer.storage import folders
 from jmemlayer.table.table import Table
@@ -42,7 +42,9 @@ class BasePredictor:
     ) -> None:
         """A predictor that `replaces` another on the same devices reuses its programs if it can."""
         self.path, self.manifest = source.path, source.manifest
-        self.lists = padding.find_lists(self.manifest.inputs)
+        self.jagged = jagged.groups(self.manifest.inputs)
+        others = [t for t in self.manifest.inputs if t.name.rpartition("/")[0] not in self.jagged]
+        self.lists = padding.find_lists(others)
         names = [*map(artifact.keys_file, range(self.manifest.num_stages)), artifact.SCORE]
         functions = [source.function(name) for name in names]
         with folders.reporting_damage(self.path):
@@ -87,6 +89,8 @@ class BasePredictor:
         Per-request inputs have one row; or a row for each candidate, to score independent pairs.
         An ID list that was published with a mask may be short, and the mask may be left out.
         """
+        if self.jagged:
+            inputs = jagged.padded(self.jagged, tensors.named_leaves(inputs))
         if self.lists:
             inputs = padding.pad(self.lists, tensors.named_leaves(inputs))
         arrays = tensors.conform(self.manifest.inputs, inputs)

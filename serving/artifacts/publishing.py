@@ -34,7 +34,7 @@ def publish(
     per_request: Sequence[str] = (),
     encoding: Encoding | None = None,
 ) -> None:
-    """Writes what `score_fn` needs of a Flax NNX model, for `Predictor` to run with no model code.
+    """Writes what `score_fn` needs of a Flax model, for `Predictor` to run with no model code.
 
     Tables become int8 and lose their eviction and optimizer state. Parameters and tables that the
     scores do not depend on, such as the item tower's, are left out. The folder appears atomically.
@@ -42,11 +42,12 @@ def publish(
 
     Args:
         path: A folder that is new or empty.
-        model: It is traced in evaluation mode, and left as it is.
+        model: An NNX module, which is traced in evaluation mode and left as it is; or the variables
+            of a Linen one.
         score_fn: `score_fn(model, inputs)` returns an array or a dict of arrays, with a row for
             each candidate. A candidate's row must not depend on the other candidates.
         example_inputs: A dict of arrays and `jml.int64` IDs, with a row for each candidate. Only
-            their dtypes and their other axes matter.
+            their dtypes and their other axes matter. Flat IDs with offsets go in a `Jagged`.
         per_request: The inputs that have one row, which all the candidates share.
         encoding: How raw columns become these inputs, kept for `Predictor.encoding`.
     """

@@ -6,6 +6,7 @@ The pieces are functions of flat tuples, batched as `[requests, candidates, ...]
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -14,11 +15,12 @@ from jax import Array
 from jmemlayer.jax_internals.exporting import needed_inputs
 from jmemlayer.layers.memory_layer import MemoryLayer
 from jmemlayer.layers.table_layer import Scope, TableState, recording, table_layers
-from jmemlayer.serving.artifacts import tensors
+from jmemlayer.serving.artifacts import jagged, tensors
 from jmemlayer.serving.artifacts.artifact import ID, Manifest, Read, Tensor
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.lookups import miss
 from jmemlayer.table.results import Lookup
+from jmemlayer.table.table import Table
 
 _REQUESTS, _CANDIDATES = jax.export.symbolic_shape("requests, candidates")
 
@@ -34,11 +36,13 @@ class Stages:
         per_request: Sequence[str],
         encoding: Any,
     ) -> None:
+        example_inputs = jagged.padded_examples(example_inputs)
         inputs = _describe_inputs(example_inputs, per_request)
         self._score_fn, self._inputs = score_fn, inputs
         self._input_tree = jax.tree.structure(dict(example_inputs), is_leaf=tensors.is_tensor)
         self._specs = {path: layer.spec.quantized() for path, layer in table_layers(model).items()}
 
+        _refuse_bare_tables(model)
         served = nnx.clone(model)
         for _, module in nnx.iter_modules(served):
             module.eval()
@@ -137,8 +141,9 @@ class Stages:
                 )
                 for path in self._specs
             ]
+            named = jagged.flattened(jax.tree.unflatten(self._input_tree, wrapped))
             with recording(model, Scope("serve"), supplied or None) as records:
-                outputs = self._score_fn(model, jax.tree.unflatten(self._input_tree, wrapped))
+                outputs = self._score_fn(model, named)
             return outputs, [[record.keys for record in made] for made in records]
 
         return jax.vmap(one_request)(inputs, lookups)
@@ -170,6 +175,16 @@ def _dependencies(
     return sorted(parameters), stages
 
 
+def _refuse_bare_tables(model: Any) -> None:
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Table | nn.Module))
+    if any(isinstance(node, Table | nn.Module) for node in nodes):
+        raise TypeError(
+            "the model must be an NNX module, or the variables of a Linen one, with each table in"
+            " a MemoryLayer or a HashEmbedding of jmemlayer or jmemlayer.linen. `layer.load(table)`"
+            " puts a Table into one."
+        )
+
+
 def _describe_inputs(examples: Mapping[str, Any], per_request: Sequence[str]) -> tuple[Tensor, ...]:
     leaves = tensors.named_leaves(examples)
     if isinstance(per_request, str) or not set(per_request) < set(examples):
@@ -183,7 +198,7 @@ def _describe_inputs(examples: Mapping[str, Any], per_request: Sequence[str]) ->
     if len(set(sizes.values())) > 1:
         raise ValueError(
             f"the inputs have different numbers of candidates: {sizes}. List in per_request= those"
-            " that all candidates share."
+            " that all candidates share, and wrap flat IDs with offsets in serving.Jagged."
         )
     return inputs
 

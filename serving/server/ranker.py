@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.serving.artifacts import artifact, padding, tensors
+from jmemlayer.serving.artifacts import artifact, jagged, padding, tensors
 from jmemlayer.serving.artifacts.predictor import BasePredictor
 from jmemlayer.serving.encoding.cells import CellError
 from jmemlayer.serving.encoding.features import Encoding, Feature
@@ -53,12 +53,14 @@ class RankerService(PredictorReplica):
         return predictor
 
     def _infer(self, predictor: BasePredictor, request: Request) -> Answer:
-        _check_candidates(request.inputs, predictor)
         try:
             if encoding := predictor.encoding:
+                _check_candidates(request.inputs, predictor)
                 inputs = encoding.encode(_lists_as_cells(request.inputs, encoding))
             else:
-                inputs = padding.pad(predictor.lists, _parse_text_ids(request.inputs))
+                inputs = jagged.padded(predictor.jagged, _parse_text_ids(request.inputs))
+                _check_candidates(inputs, predictor)
+                inputs = padding.pad(predictor.lists, inputs)
         except ValueError as error:
             raise ProtocolError(str(error)) from None
         scored = predictor.predict(inputs)
@@ -92,6 +94,11 @@ def _input_ports(predictor: BasePredictor) -> list[Port]:
         rows = 1 if tensor.per_request else -1
         others = _ID_DATATYPES if tensor.dtype == artifact.ID else ()
         fixed = Port(tensor.name, datatype_of(tensor.dtype), (rows, *tensor.shape), others)
+        group, _, part = tensor.name.rpartition("/")
+        if part == jagged.LENGTHS:
+            return Port(f"{group}/offsets", "INT64", (2 if tensor.per_request else -1,), ("INT32",))
+        if group in predictor.jagged:
+            return fixed._replace(shape=(-1,))
         if tensor not in lists:
             return fixed._replace(shape_hint=tensors.padding_hint(tensor))
         any_length = (-1, *tensor.shape[1:])
