@@ -173,7 +173,8 @@ class TableLayer(nnx.Module):
             raise DroppedWriteError(
                 f"nothing would commit this write to a {type(self).__name__}. Call the model inside"
                 " jml.value_and_grad(loss_fn)(model, ...), or jml.committing(fn)(model, ...), as"
-                " the first argument. To evaluate, use .read(ids) or model.eval()."
+                " the first argument; with Linen, their namesakes in jmemlayer.linen. To evaluate,"
+                " use .read(ids) or model.eval()."
             )
         ledger = self.ledger.get_raw_value()
         try:
@@ -186,7 +187,7 @@ class TableLayer(nnx.Module):
     def _changed(self, table: Table, change: Change) -> None:
         self._store(_to_be_returned(table))
         if self.on_change is not None:
-            self.on_change(table, change)
+            self.on_change(self.table, change)
 
     def _store(self, table: Table) -> None:
         for name, array in table.arrays.items():
@@ -201,7 +202,8 @@ class TableLayer(nnx.Module):
 _LOST_IN_TRANSFORM = (
     "a layer was called inside a transform that cannot hand back what it recorded. Pass the module"
     " as an argument to nnx.remat or nnx.jit, instead of closing over it or using jax.checkpoint"
-    " or jax.jit; and call the layer outside scan, vmap and cond, on IDs of any shape."
+    " or jax.jit; and call the layer outside scan, vmap, cond and Linen's lifted transforms, on IDs"
+    " of any shape."
 )
 
 
