@@ -14,6 +14,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+import yaml
 from flax import nnx, serialization
 from jax import Array
 from jax.sharding import Mesh
@@ -295,5 +296,12 @@ def _from_state_dict(layer: Any, stored: Any) -> Any:
     return layer
 
 
+def _summarize(dumper: Any, layer: Any) -> Any:
+    """A layer's cell in `Module.tabulate`, which writes its variables as YAML."""
+    spec = layer.spec
+    return dumper.represent_str(f"{spec.dtype}[{spec.geometry.capacity},{spec.dim}]")
+
+
 for _kind in memory_layer.MemoryLayer, hash_embedding.HashEmbedding:
     serialization.register_serialization_state(_kind, _to_state_dict, _from_state_dict)
+    yaml.SafeDumper.add_representer(_kind, _summarize)

@@ -165,6 +165,10 @@ def test_a_write_is_never_dropped_silently(drop):
         drop(MODEL.init(KEY, BATCH))
 
 
+def test_tabulate_shows_the_tables():
+    assert MODEL.tabulate(KEY, BATCH, console_kwargs={"width": 200}).count("float32[64,2]") == 2
+
+
 def test_the_params_alone_are_refused():
     with pytest.raises(TypeError, match="not only the params"):
         linen.value_and_grad(LOSS)(MODEL.init(KEY, BATCH)["params"], BATCH)
