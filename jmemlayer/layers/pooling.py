@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmemlayer.table import batches
+from jmemlayer.table import batches, explicit
 
 Pooling = Literal["sum", "mean"] | None
 
@@ -65,8 +65,12 @@ class Lists(NamedTuple):
         rows = rows.astype(jnp.float32)
         if self.owners is None:
             return rows.sum(axis=-2)
-        sums = jnp.zeros((self.count, rows.shape[-1]), jnp.float32).at[self.owners]
-        return sums.add(rows, mode="drop", wrap_negative_indices=False)
+
+        def add(rows: Array, owners: Array) -> Array:
+            sums = jnp.zeros((self.count, rows.shape[-1]), jnp.float32).at[owners]
+            return sums.add(rows, mode="drop", wrap_negative_indices=False)
+
+        return explicit.automatic(add, explicit.spread, rows, self.owners)
 
 
 def check_offsets(offsets: Any, num_ids: Any) -> Any:

@@ -73,6 +73,20 @@ def test_weights_with_no_pooling_and_jagged_lists_with_no_weights():
     assert layer(ids_of(INDICES[:0]), offsets=[0, 0], pooling="sum").tolist() == [[0, 0, 0]]
 
 
+def test_jagged_ids_may_be_sharded_over_an_explicit_axis():
+    mesh = jax.make_mesh(
+        (3,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")
+    )
+    with jax.set_mesh(mesh):
+        layer = jml.HashEmbedding(64, 3, mesh=mesh)
+        layer.load(layer.table.write(ids_of(np.arange(8)), ROWS)[0])
+        ids = jax.device_put(ids_of(INDICES), jax.P("x"))
+        step = jml.value_and_grad(lambda e, ids: e(ids, offsets=OFFSETS, pooling="mean").sum())
+        value, _ = nnx.jit(step)(layer, ids)
+    np.testing.assert_allclose(value, by_loops(ROWS, np.ones(9), "mean").sum(), atol=1e-5)
+    assert layer.metrics.hits == 5
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
