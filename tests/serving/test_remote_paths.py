@@ -59,7 +59,8 @@ def test_a_url_is_refused(use):
 @pytest.mark.parametrize(
     "arguments",
     [
-        ["serve", "gs://bucket/run", "--port", "0"],
+        # Should the path get through, the bad stream stops the server from waiting for ever.
+        ["serve", "gs://bucket/run", "--port", "0", "--stream", "kafka://127.0.0.1"],
         ["inspect", "gs://bucket/run"],
         ["export", str(ARTIFACT), "--out", "gs://bucket/model"],
     ],

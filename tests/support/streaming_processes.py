@@ -1,5 +1,6 @@
 """Trainers and predictors in processes of their own, which answer a line with a line of JSON."""
 
+import functools
 import json
 import os
 import queue
@@ -122,6 +123,7 @@ def distributed(run, port, index):
     jax.config.update("jax_num_cpu_devices", 1)
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
     import numpy as np
+    import pytest
     from flax import nnx
     from jax.experimental.multihost_utils import process_allgather
 
@@ -131,7 +133,8 @@ def distributed(run, port, index):
 
     mesh = jax.sharding.Mesh(jax.devices(), ("devices",))
     layer = jml.MemoryLayer(64, 8, max_probe=8, num_buckets=4, mesh=mesh)
-    streamer = serving.Streamer(
+    open_streamer = functools.partial(
+        serving.Streamer,
         run,
         layer,
         lambda layer, inputs: layer.read(inputs["item"]).rows,
@@ -141,6 +144,9 @@ def distributed(run, port, index):
         snapshot_interval=0.1,
         keep=100,
     )
+    streamer = open_streamer()
+    with pytest.raises(serving.RunInUseError):  # In both, though only the first takes the lock.
+        open_streamer()
     graph, state = nnx.split(layer)
 
     @jax.jit(donate_argnums=0)
