@@ -70,12 +70,12 @@ def prepare(encoding, batch):
 
 
 class Ranker:
-    def __init__(self, ranker, settings, managed):
+    def __init__(self, ranker, encoding, settings, managed):
         adagrad = EmbOptimType.EXACT_ADAGRAD, settings.embedding_learning_rate, managed
         self.embeddings = Embedding(ranker.embeddings, *adagrad)
         self.tower_embeddings = Embedding(ranker.tower_embeddings, *adagrad)
         self.memory = Embedding(ranker.item_memory, EmbOptimType.EXACT_SGD, 1.0, managed)
-        self.user_columns = 1 + len(ranker.encoding.context)
+        self.user_columns = 1 + len(encoding.context)
         self.weights = {
             ".".join(path): torch.tensor(np.asarray(value[...]), requires_grad=True)
             for path, value in nnx.to_flat_state(nnx.state(ranker, nnx.Param))

@@ -9,10 +9,8 @@ import pytest
 from workloads import measure
 
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.reading.corpus import open_corpus
-from jmemlayer.trainers.running import supply
 from jmemlayer.trainers.synthetic import Feed
-from jmemlayer.trainers.train import build_trainer
+from support import training
 
 pytest.importorskip("torchrec", reason="benchmarks/run installs the peers")
 import peer_ranker
@@ -24,9 +22,9 @@ def trained(request, tmp_path_factory):
     settings = Settings(batch_size=request.param)
     feed = Feed(300_000, users=100_000, items=100_000, authors=5_000)
     data = feed.write(tmp_path_factory.mktemp("feed"))
-    with open_corpus(data, settings, tmp_path_factory.mktemp("scratch")) as corpus:
-        trainer = build_trainer(corpus, settings)
-        dispatches = list(supply.dispatches(corpus, settings))
+    with training.read(data, settings) as dataset:
+        trainer = training.new_trainer(dataset.schema, settings)
+        dispatches = list(training.calls(dataset, settings))
     for dispatch in dispatches:
         trainer.train(dispatch)
     return trainer, settings, [dispatch for dispatch in dispatches if dispatch.mask.all()][-4:]
@@ -45,9 +43,11 @@ def test_training_steps(benchmark, trained, side):
 
     def prepared(dispatch):
         parts = (jax.tree.map(lambda x, i=i: x[i], dispatch) for i in range(steps))
-        return [peer_ranker.prepare(trainer.ranker.encoding, part) for part in parts]
+        return [peer_ranker.prepare(trainer.harness.schema.encoding, part) for part in parts]
 
-    peer = peer_ranker.Ranker(trainer.ranker, settings, managed=side == "TorchRec")
+    peer = peer_ranker.Ranker(
+        trainer.model, trainer.harness.schema.encoding, settings, managed=side == "TorchRec"
+    )
     inputs = [prepared(dispatch) for dispatch in dispatches]
     expected = trainer.train(dispatches[0]).predictions.train_logits[0]
     np.testing.assert_allclose(peer(inputs[0][0]), expected, atol=1e-3)

@@ -28,7 +28,8 @@ from flax import nnx
 import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.serving.encoding.features import Encoding, Feature
-from jmemlayer.trainers.model.ranker import Head, Side
+from jmemlayer.trainers.data.schema import Capacities, Schema
+from jmemlayer.trainers.ranker.head import Embedded, Head
 from support.servers import Server, infer
 
 CAPACITY = int(os.environ.get("JMEMLAYER_CAPACITY", "1000000"))
@@ -44,7 +45,7 @@ class Model(nnx.Module):
         rngs, width = nnx.Rngs(0), len(ENCODING.labels) + dim
         self.memory = jml.MemoryLayer(CAPACITY, dim if cached else FEATURES, dtype=jnp.bfloat16)
         self.embeddings = jml.HashEmbedding(2 * (USERS + AUTHORS), width)
-        self.head = Head(dim, ENCODING, np.array([0.3, 0.1]), rngs)
+        self.head = Head(dim, Schema(ENCODING, (), (), Capacities(0, 0, 0, 0), (0.3, 0.1)), rngs)
         sizes = [FEATURES, 1024, 512, dim] * (not cached)
         self.tower = nnx.List(nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(sizes))
         authors, _ = ENCODING.always_on[0].tokenize(np.arange(AUTHORS))
@@ -70,10 +71,10 @@ def score(model, inputs):
     user, features = model.embeddings(inputs["user"]), model.embeddings(author["ids"])
     known = jnp.column_stack([item.found, author["weights"] > 0])
     logits = model.head(
-        Side(
+        Embedded(
             jnp.zeros_like(rows[:1]), user, jnp.zeros((1, 0, user.shape[1])), jnp.ones((1, 1), bool)
         ),
-        Side(rows, jnp.zeros_like(features[:, 0]), features, known),
+        Embedded(rows, jnp.zeros_like(features[:, 0]), features, known),
     )
     return {"scores": jax.nn.sigmoid(logits), "found": item.found}
 

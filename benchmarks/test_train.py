@@ -17,10 +17,9 @@ import pytest
 from jmemlayer import serving
 from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.reading.corpus import open_corpus
-from jmemlayer.trainers.running.supply import dispatches
 from jmemlayer.trainers.synthetic import Feed
-from jmemlayer.trainers.train import build_trainer, train
+from jmemlayer.trainers.train import train
+from support import training
 
 EVENTS = [int(size) for size in os.environ.get("JMEMLAYER_EVENTS", "1000000").split(",")]
 # The peak is read from /proc, since getrusage would count the parent's memory before exec.
@@ -42,13 +41,13 @@ def run_command(data, out):
     return int(printed.partition("VmHWM:")[2].split()[0]) / 1024
 
 
-def seconds_in_steps(data, scratch):
+def seconds_in_steps(data):
     """The time of the compiled steps alone, on the same batches, with nothing else running."""
     settings, total = Settings(), 0.0
-    with open_corpus(data, settings, scratch) as corpus:
-        trainer = build_trainer(corpus, settings)
-        jax.block_until_ready(trainer.train(next(dispatches(corpus, settings))))
-        for batch in map(jax.device_put, dispatches(corpus, settings)):
+    with training.read(data, settings) as dataset:
+        trainer = training.new_trainer(dataset.schema, settings)
+        jax.block_until_ready(trainer.train(next(training.calls(dataset, settings))))
+        for batch in map(jax.device_put, training.calls(dataset, settings)):
             start = time.perf_counter()
             jax.block_until_ready(trainer.train(batch))
             total += time.perf_counter() - start
@@ -57,10 +56,10 @@ def seconds_in_steps(data, scratch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("events", EVENTS)
-def test_train_on_a_feed(benchmark, tmp_path, tmp_path_factory, events):
+def test_train_on_a_feed(benchmark, tmp_path, events):
     data = Feed(events, users=100_000, items=100_000, authors=5_000).write(tmp_path)
     peak = benchmark.pedantic(run_command, (data, tmp_path / "run"), rounds=1)
-    steps = seconds_in_steps(data, tmp_path_factory.mktemp("scratch"))
+    steps = seconds_in_steps(data)
     benchmark.extra_info.update(
         peak_mib=peak, steps_seconds=steps, ratio_to_steps=benchmark.stats["mean"] / steps
     )

@@ -23,6 +23,7 @@ def compare(
     time: options.Time,
     label: options.Labels,
     out: Annotated[Path, option("DIR", "The folder for compare.json and report.html.")],
+    model: options.ModelFile = None,
     context: options.Context = None,
     items: options.Items = None,
     item_time: options.ItemTime = None,
@@ -37,7 +38,7 @@ def compare(
         bool, typer.Option("--ablations", help="Also change one part at a time.")
     ] = False,
     serving_delay: Annotated[float | None, _seconds("From a write until it is served [1].")] = None,
-    pool_interval: Annotated[float | None, _seconds("Between idle pool steps [300].")] = None,
+    pool_interval: Annotated[float | None, _seconds("The longest wait for a batch [300].")] = None,
     rebuild_interval: Annotated[
         float | None, _seconds("Between rebuilds of the conventional cache [3600].")
     ] = None,
@@ -62,7 +63,15 @@ def compare(
             feature_delay=feature_delay,
             new_item_interval=new_item_interval,
         )
-        result = replay.compare(data, settings, out, progress, delays=delays, ablations=ablations)
+        result = replay.compare(
+            data,
+            settings,
+            out,
+            progress,
+            model=options.model_class(model),
+            delays=delays,
+            ablations=ablations,
+        )
     show_comparison(result.records)
     for note in result.notes:
         display.say(f"note: {note}", display.stderr)

@@ -12,6 +12,7 @@ from jmemlayer.cli import display
 
 if TYPE_CHECKING:
     from jmemlayer.trainers.config import Data, Settings
+    from jmemlayer.trainers.online.model import Model
 
 
 def option(metavar: str, text: str) -> Any:
@@ -45,9 +46,18 @@ def data_and_settings(flags: Mapping[str, Any]) -> tuple["Data", "Settings"]:
     return data, Settings.load(flags["config"], **overrides)
 
 
+def model_class(where: str | None) -> "type[Model] | None":
+    from jmemlayer.trainers.online.interface import load_model
+
+    return None if where is None else load_model(where)
+
+
 Events = Annotated[
     Path,
     typer.Argument(metavar="EVENTS", help="CSV, Parquet or JSON Lines: a file, folder or glob."),
+]
+ModelFile = Annotated[
+    str | None, option("FILE.py:NAME", "A model of your own [the reference ranker].")
 ]
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or an artifact.")]
 User = Annotated[str, option("COL", "The column of user IDs.")]

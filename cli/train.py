@@ -48,6 +48,7 @@ def train(
     time: options.Time,
     label: options.Labels,
     out: Annotated[Path, option("DIR", "A new or empty folder, or an unfinished run's.")],
+    model: options.ModelFile = None,
     context: options.Context = None,
     items: options.Items = None,
     item_time: options.ItemTime = None,
@@ -69,13 +70,13 @@ def train(
     num_processes: Annotated[int | None, option("N", "Processes in the job.")] = None,
     process_id: Annotated[int | None, option("N", "This one's number, from 0.")] = None,
 ) -> None:
-    """Train the reference ranker on a log, and publish it as it goes.
+    """Train a model on a log, and publish it as it goes.
 
     The same command resumes a run that was stopped or killed.
     """
     flags = dict(locals())
     from jmemlayer.storage import processes
-    from jmemlayer.trainers import cluster
+    from jmemlayer.trainers.online import cluster
 
     with one_line_errors(), display.progress_bar() as progress:
         data, settings = options.data_and_settings(flags)
@@ -85,7 +86,15 @@ def train(
 
         stopped_by: int = signal.SIGTERM  # If it was another process that got the signal.
         try:
-            result = run_training(data, settings, out, progress, stream=stream, devices=devices)
+            result = run_training(
+                data,
+                settings,
+                out,
+                progress,
+                model=options.model_class(model),
+                stream=stream,
+                devices=devices,
+            )
         except Interrupted as interruption:
             result, stopped_by = interruption.result, interruption.signal
     finished, trained = result.metrics["finished"], result.metrics["events"]

@@ -9,7 +9,8 @@ import sys
 
 import pytest
 
-from support.source import ROOT, module_name
+from jmemlayer import trainers
+from support.source import ROOT, module_name, source_files
 
 MAY_IMPORT = {
     "pallas_kernels": set(),
@@ -18,7 +19,7 @@ MAY_IMPORT = {
     "trainers": {"jmemlayer", "serving"},
     "cli": {"jmemlayer", "serving", "trainers"},
 }
-TRAINERS = ("reading", "model", "running", "live", "replay", "demo")
+TRAINERS = ("data", "online", "replay", "ranker", "demo")
 
 
 def imports(file):
@@ -111,3 +112,19 @@ def test_every_package_is_installed():
     listed = (ROOT / "pyproject.toml").read_text()
     for marker in (file for folder in MAY_IMPORT for file in (ROOT / folder).rglob("__init__.py")):
         assert f'"{module_name(marker).removesuffix(".__init__")}",' in listed
+
+
+def test_the_reference_ranker_uses_the_public_interface_and_is_used_only_as_the_default():
+    ranker = "jmemlayer.trainers.ranker"
+    public = {
+        "jmemlayer",
+        "jmemlayer.trainers",
+        *(f"jmemlayer.trainers.{n}" for n in trainers.__all__),
+    }
+    for file in (ROOT / "trainers/ranker").glob("*.py"):
+        ours = {m for m in imports(file) if m.startswith("jmemlayer") and not m.startswith(ranker)}
+        assert ours <= public, file
+    users = {
+        module_name(f) for f in source_files() if any(m.startswith(ranker) for m in imports(f))
+    }
+    assert {name for name in users if not name.startswith(ranker)} == {"jmemlayer.trainers.train"}

@@ -1,1 +1,26 @@
-"""From event logs to a published ranker: readers, the reference model and its training loop."""
+"""The online system: it trains a model of yours on a log, publishes it, and measures its gain."""
+
+from typing import TYPE_CHECKING
+
+from jmemlayer import lazy
+
+if TYPE_CHECKING:
+    from jmemlayer.serving.encoding.features import Tokens as Tokens
+    from jmemlayer.trainers.config import Settings as Settings
+    from jmemlayer.trainers.data.schema import Schema as Schema
+    from jmemlayer.trainers.online.interface import ModelError as ModelError
+    from jmemlayer.trainers.online.model import Model as Model
+    from jmemlayer.trainers.online.model import Setup as Setup
+    from jmemlayer.trainers.online.model import Side as Side
+    from jmemlayer.trainers.online.model import as_item_ids as as_item_ids
+    from jmemlayer.trainers.online.model import embed_columns as embed_columns
+    from jmemlayer.trainers.online.pool import Pool as Pool
+
+_EXPORTS = {
+    "config": ("Settings",),
+    "data.schema": ("Schema",),
+    "online.interface": ("ModelError",),
+    "online.model": ("Model", "Setup", "Side", "Tokens", "as_item_ids", "embed_columns"),
+    "online.pool": ("Pool",),
+}
+__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)

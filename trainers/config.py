@@ -49,7 +49,7 @@ class Data:
                 object.__setattr__(self, role, Path(source))
         if (self.item_time or self.retire_time) and self.items is None:
             raise InputError("--item-time and --retire-time name columns of --items: give that too")
-        inputs = [self.user, self.item, *self.context, *self.always_on]
+        inputs = [self.user, self.item, *self.served]
         names = [canonical_name(name) for name in inputs]
         outcomes = {canonical_name(label.column) for label in self.labels}
         for given, name in zip(inputs, names, strict=True):
@@ -59,6 +59,16 @@ class Data:
                 )
             if name in outcomes:
                 raise InputError(f"column {given!r} is a label, so it cannot be an input too")
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        """The columns that every event needs."""
+        return (self.user, self.item, self.time, *(label.column for label in self.labels))
+
+    @property
+    def served(self) -> tuple[str, ...]:
+        """The features that a request carries."""
+        return (*self.context, *self.always_on)
 
 
 @dataclasses.dataclass(frozen=True)

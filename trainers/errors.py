@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 
 from jmemlayer.serving.encoding.cells import CellError
 
@@ -12,7 +11,9 @@ class InputError(ValueError):
 
 
 @contextlib.contextmanager
-def located(file: Path, column: str | None = None, first_row: int | None = None) -> Iterator[None]:
+def located(
+    file: object, column: str | None = None, first_row: int | None = None
+) -> Iterator[None]:
     """Turns a `CellError` into an `InputError` that names the file, the column and the row."""
     try:
         yield

@@ -11,9 +11,10 @@ import pyarrow.compute as pc
 
 from jmemlayer import serving
 from jmemlayer.serving.encoding import cells
+from jmemlayer.trainers.data.features import check_numbers
+from jmemlayer.trainers.data.records import among
+from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.errors import InputError, located
-from jmemlayer.trainers.reading.features import check_numbers
-from jmemlayer.trainers.reading.files import Source
 
 # A spreadsheet runs a cell that starts like a formula. A negative integer is harmless.
 _FORMULA, _NEGATIVE = r"^[=+@-]", r"^-[0-9]+(\.0*)?$"
@@ -29,15 +30,15 @@ def _rows(predictor: serving.Predictor, run: Path, pairs: Path) -> Iterator[tupl
     if encoding is None:
         raise InputError(f"{run}: was published without an input encoding, so use Predictor")
     ids = [encoding.user, encoding.item]
-    source = Source.open(pairs, ids)
+    source = Source(pairs, "pairs", ids, among(encoding.columns))
     # The header waits for the first rows, so that a file that cannot be read prints nothing.
     header = [tuple(_as_inert_text([*ids, "found", *encoding.labels]))]
-    for batch in source.batches([name for name in encoding.columns if source.has(name)]):
-        columns = dict(zip(batch.columns.column_names, batch.columns.columns, strict=True))
+    for records in source.opening():
+        columns = {name: records[name] for name in encoding.columns if source.has(name)}
         for feature in encoding.features:
             if feature.kind in ("number", "integer") and feature.name in columns:
                 check_numbers(feature.name, columns[feature.name], source)
-        with located(batch.file, first_row=batch.first_row):
+        with located(records.file, first_row=records.first_row):
             outputs = predictor.predict(encoding.encode(columns))
         yield from header
         header = []

@@ -1,41 +1,43 @@
-"""Trains the reference ranker and publishes it as it goes, from the start or from a checkpoint."""
+"""Trains a model and publishes it as it goes, from the start or from a checkpoint."""
 
 import contextlib
 import dataclasses
-import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
-import numpy as np
-from jax.sharding import Mesh
 
 from jmemlayer import serving
 from jmemlayer.deltas import logs
-from jmemlayer.storage import processes
-from jmemlayer.trainers import cluster
+from jmemlayer.storage import paths, processes
 from jmemlayer.trainers.config import Data, Settings
+from jmemlayer.trainers.data import sizing
+from jmemlayer.trainers.data.reader import Dataset, Reader
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.live.supply import LiveSupply
-from jmemlayer.trainers.metrics import Scorecard
-from jmemlayer.trainers.model.ranker import Ranker, score
-from jmemlayer.trainers.model.steps import Trainer
-from jmemlayer.trainers.model.template import Template
-from jmemlayer.trainers.reading.corpus import Corpus, open_corpus
-from jmemlayer.trainers.running.checkpoints import Checkpoint
-from jmemlayer.trainers.running.loop import Loop, Tally
-from jmemlayer.trainers.running.run_folder import RunFolder, open_run
-from jmemlayer.trainers.running.state import under
-from jmemlayer.trainers.running.stopping import deferring_signals
-from jmemlayer.trainers.running.supply import LogSupply, Supply
+from jmemlayer.trainers.online import checkpoints, cluster, identity, interface
+from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.online.clocks import LogClock
+from jmemlayer.trainers.online.following import WallClock
+from jmemlayer.trainers.online.harness import Harness
+from jmemlayer.trainers.online.loop import Loop
+from jmemlayer.trainers.online.metrics import Scorecard, Tally
+from jmemlayer.trainers.online.model import Model
+from jmemlayer.trainers.online.run_folder import RunFolder, open_run
+from jmemlayer.trainers.online.state import prefixed, under
+from jmemlayer.trainers.online.steps import Trainer
+from jmemlayer.trainers.online.stopping import deferring_signals
+from jmemlayer.trainers.ranker.model import Ranker
 
 # Called with a stage's name, the units just finished, and its total where that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
 
 # A finite log is read flat out, and then rewrites the same rows many times between deltas.
 _FINITE_LOG_INTERVAL = 0.4
+_METRICS_SECONDS = 2.0
+_CHECKPOINT_REST = 10  # Checkpoints are this many times their duration apart, at least.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +64,7 @@ def train(
     out: Path,
     progress: Progress = quiet,
     *,
+    model: type[Model] | None = None,
     stream: str | Path | None = None,
     devices: int | None = None,
     stop: threading.Event | None = None,
@@ -72,121 +75,174 @@ def train(
         data, settings: They must be those of the unfinished run in `out`, if there is one.
         out: The run's folder, which predictors can follow from the start.
         progress: Is told of each stage.
+        model: Your subclass of `Model`. By default, the reference ranker.
         stream: Where deltas go: a `redis://` URL or a folder. By default, `out/log`.
         devices: How many of each process's devices to use. By default, all.
         stop: Setting it saves the run and returns, with `metrics["finished"]` false.
     """
-    _check_places(data, Path(out), stream)
-    mesh, flags, stop = (
-        cluster.make_mesh(devices),
-        _flags(data, settings),
-        stop or threading.Event(),
-    )
+    model_class, stop = chosen(model), stop or threading.Event()
+    _check_places(data, out, stream)
+    mesh, flags = cluster.make_mesh(devices), identity.of_flags(data, settings, model)
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(open_run(Path(out)))
         run.check(flags)
-        saved = Checkpoint.newest(run)
-        supply = stack.enter_context(_open_supply(data, settings, run, saved, mesh, stop, progress))
-        run.check(supply.identity)
-        trainer = _new_trainer(supply.template, settings, mesh)
-        tally = Tally(Scorecard(supply.template.encoding.labels, start=(supply.total or 0) // 2))
+        saved = checkpoints.Checkpoint.newest(run)
+        log = _open_log(data, settings, run, saved, stack, stop, progress)
+        run.check(log.identity)
+        clock, harness = log.clock, Harness(model_class, log.dataset.schema, settings, mesh)
+        trainer = Trainer(harness)
+        shapes = identity.of_model(trainer.model) if model else {}
+        run.check(shapes)
+        batcher = Batcher(
+            harness.schema,
+            log.dataset.items,
+            log.dataset.users,
+            settings.batch_size,
+            clock.now,
+            growing=data.follow and data.items is not None,
+            share=cluster.share_of(mesh),
+        )
+        tally = Tally(Scorecard(harness.schema.encoding.labels, start=(log.total or 0) // 2))
         if saved:
             saved.restore(trainer)
-            supply.batcher.set_state(under("batcher", saved.progress))
+            batcher.set_state(under("batcher", saved.progress))
             tally.set_state(under("tally", saved.progress))
-        processes.from_first(lambda: run.begin(flags | supply.identity))
-        run.check(flags | supply.identity)  # The other processes must have what the first has.
+        processes.from_first(lambda: run.begin(flags | log.identity | shapes))
+        run.check(flags | log.identity | shapes)  # The others must have what the first has.
 
         caught = stack.enter_context(deferring_signals())
-        streamer = _start_streaming(trainer, supply, run, stream)
+        streamer = _start_streaming(trainer, run, stream, data.follow)
         stack.callback(streamer.abort)
         if data.follow:  # Nothing that arrives should wait for the compiler.
-            trainer.compile(supply.batcher.dummy(), retiring=data.retire_time is not None)
+            trainer.compile(batcher.without_pools(), retiring=data.retire_time is not None)
         stage = "Following" if data.follow else "Training"
-        progress(stage, tally.scorecard.events, supply.total)
+        progress(stage, tally.scorecard.events, log.total)
         loop = Loop(
-            supply,
+            clock,
+            batcher,
             trainer,
-            streamer,
             tally,
-            run,
-            settings.checkpoint_interval,
-            has_pool=data.items is not None,
-            on_events=lambda events: progress(stage, events, supply.total),
+            publish=lambda changes: streamer.update(lambda: trainer.state.model, changes),
+            on_events=lambda predicted: progress(stage, len(predicted.found), log.total),
         )
-        finished = loop.run(lambda: stop.is_set() or caught.number is not None)
+
+        def metrics(finished: bool = False) -> dict[str, Any]:
+            figures = tally.to_json(has_pool=data.items is not None)
+            return figures | {"finished": finished, "rejected_records": clock.rejected}
+
+        finished = _run(loop, clock, run, metrics, lambda: stop.is_set() or bool(caught.number))
         progress("Publishing", 0, 1)
         if finished:
             loop.cache_everything()
         streamer.close(trainer.state.model)
-        metrics = loop.metrics(finished)
         if finished or data.follow:
-            processes.from_first(lambda: run.write_metrics(metrics))
+            processes.from_first(lambda: run.write_metrics(metrics(finished)))
         if finished:
             processes.from_first(run.finish)
         progress("Publishing", 1, 1)
-        result = Result(metrics, (*supply.notes(), *_notes(loop, metrics)))
+        result = Result(metrics(finished), tuple(_notes(data, log, loop, run, streamer)))
     if caught.number is not None:
         raise Interrupted(caught.number, result)
     return result
 
 
-def build_trainer(corpus: Corpus, settings: Settings) -> Trainer:
-    """A new ranker on one device, with tables sized for the corpus."""
-    return _new_trainer(Template.of_corpus(corpus, settings), settings, None)
+def chosen(model: type[Model] | None) -> type[Model]:
+    """The model to train. Raises `ModelError` if it does not have the interface."""
+    interface.check_class(model := Ranker if model is None else model)
+    return model
 
 
-def _new_trainer(template: Template, settings: Settings, mesh: Mesh | None) -> Trainer:
-    rates = np.array(template.rates)
-    return Trainer(Ranker(template.encoding, template.capacities, settings, rates, mesh), settings)
+@dataclasses.dataclass(frozen=True)
+class _OpenLog:
+    clock: LogClock | WallClock
+    dataset: Dataset
+    identity: dict[str, Any]  # Of the data, as far as it is fixed.
+    total: int | None = None  # The number of events, if it is known.
+    advice: str = "Raise --capacity in the next run."  # For an item cache that was too small.
 
 
-@contextlib.contextmanager
-def _open_supply(
+def _open_log(
     data: Data,
     settings: Settings,
     run: RunFolder,
-    saved: Checkpoint | None,
-    mesh: Mesh | None,
+    saved: checkpoints.Checkpoint | None,
+    stack: contextlib.ExitStack,
     stop: threading.Event,
     progress: Progress,
-) -> Iterator[Supply]:
-    scratch, share = run.scratch / str(jax.process_index()), cluster.share_of(mesh)
-    scratch.mkdir()
+) -> _OpenLog:
+    (scratch := run.scratch / str(jax.process_index())).mkdir()
     state = under("supply", saved.progress) if saved else {}
     if data.follow:
-        template = saved.template if saved else None
-        with contextlib.ExitStack() as stack:
-            yield LiveSupply(data, settings, run, share, template, state, stack, stop)
-        return
-    with open_corpus(data, settings, scratch, lambda n: progress("Reading", n, None)) as corpus:
-        template = saved.template if saved else Template.of_corpus(corpus, settings)
-        supply = LogSupply(corpus, template, settings.batch_size, share, state)
-        with contextlib.closing(supply):
-            yield supply
+        schema = saved.schema if saved else None
+        live = WallClock(data, settings, scratch, run.rejected, schema, state, stack, stop)
+        return _OpenLog(live, live.dataset, identity.of_data(live.dataset))
+    reader = Reader(data, settings, scratch, stack)
+    dataset = reader.fit(lambda rows: progress("Reading", rows, None))
+    if saved:  # The rules for sizing tables may have changed since it was written.
+        sized = dataclasses.replace(dataset.schema, capacities=saved.schema.capacities)
+        dataset = dataclasses.replace(dataset, schema=sized)
+    clock = stack.enter_context(
+        contextlib.closing(LogClock(reader.log, settings.batch_size, state))
+    )
+    items = reader.counts.items.total
+    advice = f"--capacity {sizing.slots(items)}, the default for {items:,} items, holds them all."
+    return _OpenLog(clock, dataset, identity.of_data(dataset, reader.log), len(reader.log), advice)
 
 
-def _check_places(data: Data, out: Path, stream: str | Path | None) -> None:
-    for source in (data.events, data.items, data.users):
-        if isinstance(source, Path) and out.resolve().is_relative_to(source.resolve()):
-            raise InputError(f"{out}: is inside {source}, so it would be read as data")
+def _run(
+    loop: Loop,
+    clock: LogClock | WallClock,
+    run: RunFolder,
+    metrics: Callable[[], dict[str, Any]],
+    stopping: Callable[[], bool],
+) -> bool:
+    """Trains until the events end, and returns True; or until `stopping`, and saves."""
+    interval, unsaved = loop.trainer.harness.settings.checkpoint_interval, False
+    save_at, report_at = time.monotonic() + interval, 0.0
+    while not loop.ended:
+        unsaved |= loop.turn() is not None
+        if clock.live and processes.is_first() and time.monotonic() >= report_at:
+            run.write_metrics(metrics())
+            report_at = time.monotonic() + _METRICS_SECONDS
+        stop, due = processes.anywhere(stopping(), unsaved and time.monotonic() >= save_at)
+        if stop or due:
+            loop.settle()
+            started = time.monotonic()
+            progress = (
+                prefixed("supply", clock.get_state())
+                | prefixed("batcher", loop.batcher.get_state())
+                | prefixed("tally", loop.tally.get_state())
+            )
+            checkpoints.save(run, loop.trainer, progress)
+            now, unsaved = time.monotonic(), False
+            save_at = now + max(interval, _CHECKPOINT_REST * (now - started))
+        if stop:
+            return False
+    return True
+
+
+def _check_places(data: Data, out: str | Path, stream: str | Path | None) -> None:
     try:
+        folder = paths.local(out).resolve()
         if stream is not None:
             logs.open_log(stream, 0).close()
     except (ValueError, ModuleNotFoundError) as error:
         raise InputError(str(error)) from None
+    for source in (data.events, data.items, data.users):
+        if isinstance(source, Path) and folder.is_relative_to(source.resolve()):
+            raise InputError(f"{out}: is inside {source}, so it would be read as data")
 
 
 def _start_streaming(
-    trainer: Trainer, supply: Supply, run: RunFolder, stream: str | Path | None
+    trainer: Trainer, run: RunFolder, stream: str | Path | None, followed: bool
 ) -> serving.Streamer:
-    encoding = supply.template.encoding
-    pacing: dict[str, Any] = {} if supply.total is None else {"interval": _FINITE_LOG_INTERVAL}
-    with trainer.hooking() as ranker:
+    encoding = trainer.harness.schema.encoding
+    pacing: dict[str, Any] = {} if followed else {"interval": _FINITE_LOG_INTERVAL}
+    with trainer.hooking() as model:
         return serving.Streamer(
             run.root,
-            ranker,
-            score,
+            model,
+            trainer.harness.published,
             encoding.example(),
             per_request=encoding.per_request,
             encoding=encoding,
@@ -195,42 +251,30 @@ def _start_streaming(
         )
 
 
-def _flags(data: Data, settings: Settings) -> dict[str, Any]:
-    """What decides the result, under the names that the user gave it. Finite files may move."""
-
-    def place(source: Any) -> str | None:
-        if isinstance(source, Path) and data.follow:
-            return os.path.abspath(source)  # noqa: PTH100 - a link may be pointed elsewhere
-        return None if source is None else "given"
-
-    columns = ("user", "item", "time", "context", "always_on", "item_time", "retire_time", "follow")
-    labels = [
-        f"{label.column}{label.comparison}{label.value}" if label.comparison else label.column
-        for label in data.labels
-    ]
-    return (
-        {f"--{name.replace('_', '-')}": getattr(data, name) for name in columns}
-        | {"--label": labels, "EVENTS": place(data.events), "--items": place(data.items)}
-        | {"--users": data.users is not None}
-        | settings.deciding()
-    )
-
-
-def _notes(loop: Loop, metrics: dict[str, Any]) -> Iterator[str]:
+def _notes(
+    data: Data, log: _OpenLog, loop: Loop, run: RunFolder, streamer: serving.Streamer
+) -> Iterator[str]:
+    yield from log.dataset.notes
+    yield from loop.trainer.harness.notes
+    if log.clock.rejected:
+        yield f"{log.clock.rejected:,} bad records were set aside in {run.rejected}."
+    if data.follow and data.items is not None and loop.batcher.met_listed_item is False:
+        yield f"Column {data.item!r} of the items matched none of the events."
     for table, count in loop.tally.lost.items():
         if count and table == "item_memory":
             yield (
                 f"The item cache was too small: it evicted or refused {count:,} rows, and an item "
-                f"without one is scored from its always-on columns alone. {loop.supply.advice()}"
+                f"without one is scored from its always-on columns alone. {log.advice}"
             )
         elif count:
             yield (
                 f"The table {table} was too small: it evicted or refused {count:,} rows. "
-                "Set embedding_capacity in --config."
+                "Set embedding_capacity in --config, or the capacity that your model gives it."
             )
-    if (stats := loop.streamer.stats()).errors:
+    if (stats := streamer.stats()).errors:
         yield f"Streaming met {stats.errors:,} errors. The last: {stats.last_error}"
-    for name, figures in metrics["labels"].items():
-        if figures["served_ne"] is None and metrics["evaluated_events"]:
-            value = "true" if figures["rate"] else "false"
+    figures = loop.tally.scorecard.to_json()
+    for name, label in figures["labels"].items():
+        if label["served_ne"] is None and figures["evaluated_events"]:
+            value = "true" if label["rate"] else "false"
             yield f"Label {name!r} is {value} for all the evaluated events, so it has no NE."

@@ -69,9 +69,13 @@ class Feature:
         return {"list": self.length, "integer": 2}.get(self.kind, 1)
 
     @functools.cached_property
-    def _salts(self) -> tuple[np.int64, np.int64]:
-        name = canonical_name(self.name)
-        return hash_text(f"value:{name}"), hash_text(f"bin:{name}")
+    def salt(self) -> np.int64:
+        """A value's token is its key, by the ID rules, XOR this."""
+        return hash_text(f"value:{canonical_name(self.name)}")
+
+    @functools.cached_property
+    def _bin_salt(self) -> np.int64:
+        return hash_text(f"bin:{canonical_name(self.name)}")
 
     def tokenize(self, values: Values) -> tuple[np.ndarray, np.ndarray]:
         """Returns token IDs, `int64[n, width]`, and their weights."""
@@ -93,7 +97,6 @@ class Feature:
 
     def _tokenize(self, column: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         ids, weights = self.unknown(len(column))
-        value_salt, bin_salt = self._salts
         members, rows = column, np.arange(len(column))
         if self.kind == "list" and not pa.types.is_integer(column.type):
             members, rows = cells.split_lists(column)
@@ -102,7 +105,7 @@ class Feature:
             with np.errstate(over="ignore"):
                 numbers = cells.as_numbers(column).astype(np.float32)
             numeric = ~np.isnan(numbers)
-            ids[:, -1] = np.searchsorted(np.array(self.edges, np.float32), numbers) ^ bin_salt
+            ids[:, -1] = np.searchsorted(np.array(self.edges, np.float32), numbers) ^ self._bin_salt
             weights[:, -1] = numeric
             if self.kind == "number":  # Text among numbers is a category.
                 members, rows = column.filter(~numeric), rows[~numeric]
@@ -112,7 +115,7 @@ class Feature:
             raise CellError(error.cause, int(rows[error.row])) from None
         places = np.arange(len(rows)) - np.searchsorted(rows, rows) if self.length > 1 else 0 * rows
         kept = parsed.present & (places < self.length)
-        ids[rows[kept], places[kept]] = parsed.keys[kept] ^ value_salt
+        ids[rows[kept], places[kept]] = parsed.keys[kept] ^ self.salt
         weights[rows[kept], places[kept]] = 1
         ids[weights == 0] = 0
         return ids, weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)

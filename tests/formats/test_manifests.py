@@ -9,16 +9,14 @@ import shutil
 import zlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.model.ranker import Ranker
-from jmemlayer.trainers.model.steps import Trainer
-from jmemlayer.trainers.running.checkpoints import Checkpoint
-from jmemlayer.trainers.running.run_folder import RunFolder
+from jmemlayer.trainers.online.checkpoints import Checkpoint
+from jmemlayer.trainers.online.run_folder import RunFolder
+from support import training
 
 SAMPLES = Path(__file__).parent / "version1"
 CASES = int(os.environ.get("JMEMLAYER_FUZZ_CASES", 300))
@@ -42,9 +40,7 @@ def open_artifact(folder):
 
 def open_run(folder):
     saved, settings = Checkpoint.newest(RunFolder(folder)), Settings(dim=2)
-    template = saved.template
-    ranker = Ranker(template.encoding, template.capacities, settings, np.array(template.rates))
-    saved.restore(Trainer(ranker, settings))
+    saved.restore(training.new_trainer(saved.schema, settings))
 
 
 def places(node, path=()):

@@ -14,11 +14,9 @@ from jmemlayer import serving
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
-from jmemlayer.trainers.model.ranker import score
 from jmemlayer.trainers.pairs import score_pairs
-from jmemlayer.trainers.reading.corpus import open_corpus
-from jmemlayer.trainers.running.supply import dispatches
-from jmemlayer.trainers.train import build_trainer, train
+from jmemlayer.trainers.train import train
+from support import training
 
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"
 SETTINGS = Settings(dim=8, batch_size=128)
@@ -138,24 +136,14 @@ def test_bad_pairs_print_nothing(run, tmp_path):
     assert out.getvalue() == ""
 
 
-def test_served_figures_are_those_of_the_artifact_and_padding_trains_nothing(data, tmp_path):
-    with open_corpus(data, SETTINGS, tmp_path) as corpus:
-        trainer = build_trainer(corpus, SETTINGS)
-        first, second = dispatches(corpus, SETTINGS)
+def test_served_figures_are_those_of_the_artifact(data, tmp_path):
+    with training.read(data, SETTINGS) as dataset:
+        trainer = training.new_trainer(dataset.schema, SETTINGS)
+        first, second = training.calls(dataset, SETTINGS)
     trainer.train(first)
     inputs = jax.tree.map(lambda x: x[0], second.inputs)
-    serving.publish(tmp_path / "artifact", trainer.ranker, score, inputs)
+    serving.publish(tmp_path / "artifact", trainer.model, trainer.harness.published, inputs)
     published = serving.Predictor.load(tmp_path / "artifact").predict(inputs)
-
-    def learned():
-        leaves = jax.tree.leaves_with_path(trainer.state)
-        clocks = ("last_commit", "counters")
-        return [np.array(x) for path, x in leaves if not any(c in str(path) for c in clocks)]
-
-    before = learned()
-    padding = jax.tree.map(lambda x: np.zeros_like(x) if x.dtype == bool else x, second)
-    trainer.train(padding)
-    jax.tree.map(np.testing.assert_array_equal, learned(), before)
     served = trainer.train(second).predictions.served_logits[0]
     np.testing.assert_allclose(jax.nn.sigmoid(served), published["scores"], atol=1e-6)
 

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 from jmemlayer import serving
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.running.run_folder import RunFolder
+from jmemlayer.trainers.online.run_folder import RunFolder
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import train
 

@@ -7,15 +7,19 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from jmemlayer.storage import paths
 from jmemlayer.trainers.config import Data, Settings
+from jmemlayer.trainers.data.reader import Reader
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.reading.corpus import open_corpus
-from jmemlayer.trainers.replay import loop, report
+from jmemlayer.trainers.online.harness import Harness
+from jmemlayer.trainers.online.model import Model
+from jmemlayer.trainers.replay import clock, report, run
 from jmemlayer.trainers.replay.delays import Delays
 from jmemlayer.trainers.replay.figures import Outcome, Record, make_records
-from jmemlayer.trainers.replay.history import History
+from jmemlayer.trainers.replay.learner import Experiment
+from jmemlayer.trainers.replay.log import ReplayLog
 from jmemlayer.trainers.replay.systems import ABLATIONS, MAIN, System
-from jmemlayer.trainers.train import Progress, quiet
+from jmemlayer.trainers.train import Progress, chosen, quiet
 
 RECORDS, REPORT = "compare.json", "report.html"
 
@@ -32,52 +36,74 @@ def compare(
     out: Path,
     progress: Progress = quiet,
     *,
+    model: type[Model] | None = None,
     delays: Delays = Delays(),  # noqa: B008 - it is immutable
     ablations: bool = False,
     title: str | None = None,
 ) -> Comparison:
-    """Adds the two files to the folder `out`, or raises and writes nothing.
+    """Replays a finished log through each system, and reports what the memory layer gains.
 
-    The report calls the log `title`; by default, by its file's name.
+    Args:
+        data, settings: As for `train`.
+        out: The folder to which the two files are added. After an error, neither is.
+        progress: Is told of each stage.
+        model: Your subclass of `Model`. By default, the reference ranker.
+        delays: How long each system takes to get a change to its predictor.
+        ablations: Also runs the memory layer with one part changed at a time.
+        title: What the report calls the log. By default, its file's name.
     """
-    if data.follow or not isinstance(data.events, Path) or not isinstance(data.items, Path | None):
-        raise InputError("compare replays a finished log: give the events and the items as files")
-    with _staging(Path(out)) as scratch:
-        with open_corpus(data, settings, scratch, lambda n: progress("Reading", n, None)) as corpus:
-            history = History.of(corpus, data, settings)
-        systems = MAIN + ABLATIONS if ablations else MAIN
-        outcomes = run_systems(history, settings, delays, systems, scratch, progress)
+    if data.follow:
+        raise InputError("compare replays a finished log, so it cannot follow one")
+    model = chosen(model)
+    with _staging(paths.local(out)) as scratch:
+        experiment = prepare(data, settings, model, delays, scratch, progress)
+        outcomes = run_systems(
+            experiment, MAIN + ABLATIONS if ablations else MAIN, scratch, progress
+        )
         progress("Reporting", 0, 1)
-        records = make_records(loop.evaluated(history, settings, delays), outcomes, delays)
-        notes = (*corpus.notes, *_notes(history, settings))
+        records, notes = (
+            make_records(run.evaluated(experiment), outcomes, delays),
+            tuple(_notes(experiment)),
+        )
         text = json.dumps(records, indent=2, allow_nan=False) + "\n"
         (scratch / RECORDS).write_text(text, encoding="utf-8")
-        page = report.render(records, title or data.events.name, notes)
+        page = report.render(records, title or getattr(data.events, "name", "the events"), notes)
         (scratch / REPORT).write_text(page, encoding="utf-8", errors="replace")
         progress("Reporting", 1, 1)
     return Comparison(records, notes)
 
 
-def run_systems(
-    history: History,
+def prepare(
+    data: Data,
     settings: Settings,
+    model: type[Model],
     delays: Delays,
-    systems: Sequence[System],
     scratch: Path,
     progress: Progress = quiet,
+) -> Experiment:
+    """Reads the log, and plans the trainer's steps."""
+    with contextlib.ExitStack() as stack:
+        reader = Reader(data, settings, scratch, stack)
+        dataset = reader.fit(lambda rows: progress("Reading", rows, None), warm_up=True)
+        log = ReplayLog.read(reader, dataset, data, settings)
+    return Experiment(log, model, settings, delays, clock.plan(log, settings.batch_size, delays))
+
+
+def run_systems(
+    experiment: Experiment, systems: Sequence[System], scratch: Path, progress: Progress = quiet
 ) -> dict[System, Outcome]:
     """Trains once for each way of training among the `systems`."""
     trainings = list(dict.fromkeys(system.training for system in systems))
 
     def on_events(events: int) -> None:
-        progress("Replaying", events, len(trainings) * len(history.events))
+        progress("Replaying", events, len(trainings) * len(experiment.log.events))
 
     on_events(0)
     outcomes: dict[System, Outcome] = {}
     for index, training in enumerate(trainings):
         sharing = [system for system in systems if system.training == training]
         artifact = scratch / f"artifact{index}"
-        outcomes |= loop.replay(history, settings, delays, sharing, artifact, on_events)
+        outcomes |= run.replay(experiment, sharing, artifact, on_events)
     return {system: outcomes[system] for system in systems}
 
 
@@ -99,13 +125,16 @@ def _staging(out: Path) -> Iterator[Path]:
             out.rmdir()
 
 
-def _notes(history: History, settings: Settings) -> Iterator[str]:
-    if settings.capacity and settings.capacity < len(history.items):
+def _notes(experiment: Experiment) -> Iterator[str]:
+    log, settings = experiment.log, experiment.settings
+    yield from log.dataset.notes
+    yield from Harness(experiment.model, log.dataset.schema, settings).notes
+    if settings.capacity and settings.capacity < len(log.keys):
         yield (
-            f"--capacity {settings.capacity} cannot hold all {len(history.items):,} items, while"
+            f"--capacity {settings.capacity} cannot hold all {len(log.keys):,} items, while"
             " the conventional cache has no limit."
         )
-    if history.age_since != "arrival":
+    if log.age_since != "arrival":
         yield (
             "Without --item-time, every item of --items exists from the start, and any other from"
             " its first event. An item's age is counted from its first event."

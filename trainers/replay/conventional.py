@@ -11,11 +11,11 @@ from jax import Array
 import jmemlayer as jml
 from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.serving.encoding.features import Tokens
-from jmemlayer.trainers.model.ranker import Ranker
+from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner
 from jmemlayer.trainers.replay.requests import PAGE, Page
-from jmemlayer.trainers.replay.servers import Answer, Server, user_rows
+from jmemlayer.trainers.replay.servers import Answer, Server
 
 _BULK_ROWS = 1024
 
@@ -27,19 +27,19 @@ class Rebuilt(Server):
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
         super().__init__(learner, delays)
-        history = self.history
+        log, rows = self.log, self.log.event_items
         self._times = self.trainer_times(slice(None))
-        items, rows = history.items, history.item_rows
         self._found, self._taken_at = _schedule(
-            self._times, items.arrival[rows], items.retirement[rows], delays
+            self._times, log.arrival[rows], log.retirement[rows], delays
         )
-        self._checkpoints = np.searchsorted(learner.step_times, self._taken_at, side="right")
-        served = np.flatnonzero(self._found[history.warm_up :]) + history.warm_up
+        step_times = learner.experiment.schedule.step_times
+        self._checkpoints = np.searchsorted(step_times, self._taken_at, side="right")
+        served = np.flatnonzero(self._found[log.warm_up :]) + log.warm_up
         self._last_uses = dict(zip(self._checkpoints[served].tolist(), served, strict=True))
         self._caches: dict[int, np.ndarray] = {}
-        self._positives = np.pad(history.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
-        self._run_tower = learner.compiled(_cached_rows)
-        self._score_rows = learner.compiled(_score_cached)
+        self._positives = np.pad(log.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
+        self._run_tower = learner.trainer.compiled(self._cached_rows)
+        self._score_rows = learner.trainer.compiled(self._score_cached)
         self._score = self._once_a_step(self._score_page)
         self._dim = self._bulk(np.zeros(1, np.int64)).shape[1]
 
@@ -58,28 +58,37 @@ class Rebuilt(Server):
         rows = np.zeros((PAGE, self._dim), np.float32)
         for checkpoint, cache in list(self._caches.items()):
             chosen = self._checkpoints[page.events] == checkpoint
-            rows[chosen] = cache[self.history.item_rows[page.events[chosen]]]
+            rows[chosen] = cache[self.log.event_items[page.events[chosen]]]
             if self._last_uses[checkpoint] < page.events[0]:
                 del self._caches[checkpoint], self._last_uses[checkpoint]
         return self._score_rows(page, rows)
 
     def _rebuild(self) -> None:
-        checkpoint, items = self.learner.steps, self.history.items
+        checkpoint, log = self.learner.steps, self.log
         if checkpoint in self._last_uses and checkpoint not in self._caches:
             with self.stopwatch("publish"):
                 # The job for new items uses the same checkpoint, so its rows are computed here too.
-                rows = np.flatnonzero(items.arrival <= self._times[self._last_uses[checkpoint]])
-                self._caches[checkpoint] = np.zeros((len(items), self._dim), np.float32)
+                rows = np.flatnonzero(log.arrival <= self._times[self._last_uses[checkpoint]])
+                self._caches[checkpoint] = np.zeros((len(log.keys), self._dim), np.float32)
                 self._caches[checkpoint][rows] = self._bulk(rows)
 
     def _bulk(self, rows: np.ndarray) -> np.ndarray:
-        items = self.history.items
-        parts = np.pad(rows, (0, -len(rows) % _BULK_ROWS)).reshape(-1, _BULK_ROWS)
-        outputs = [self._run_tower(items.tower_tokens(items.keys[part], part)) for part in parts]
+        items, keys = self.log.dataset.items, self.log.keys
+        parts = np.pad(keys[rows], (0, -len(rows) % _BULK_ROWS)).reshape(-1, _BULK_ROWS)
+        outputs = [self._run_tower(items.tower_tokens(part, items.rows_of(part))) for part in parts]
         return np.concatenate(outputs)[: len(rows)]
 
+    def _cached_rows(self, model: Model, tokens: Tokens) -> Array:
+        return round_trip(self.learner.harness.embed(model, "item", tokens))
+
+    def _score_cached(self, model: Model, page: Page, item_rows: Array) -> Array:
+        harness = self.learner.harness
+        users = page.user_tokens and harness.embed(model, "user", page.user_tokens)
+        with jml.as_served():
+            return harness.score_rows(model, page.inputs, item_rows, users)
+
     def _fixed_logits(self, events: np.ndarray) -> np.ndarray:
-        known = np.searchsorted(self.history.events.time, self._times[events], side="right")
+        known = np.searchsorted(self.log.events.time, self._times[events], side="right")
         positives = self._positives[known]
         return np.log((positives + 0.5) / (known[:, None] - positives + 0.5))
 
@@ -96,13 +105,3 @@ def _schedule(
     added += np.where(in_rebuild, 0, -added % job)
     found = (added <= now) & (features_of < retirement)
     return found, added - added % interval - microseconds(delays.checkpoint_age)
-
-
-def _cached_rows(ranker: Ranker, tokens: Tokens) -> Array:
-    return round_trip(ranker.run_tower(ranker.item_tower, tokens))
-
-
-def _score_cached(ranker: Ranker, page: Page, item_rows: Array) -> Array:
-    users = user_rows(ranker, page.user_tokens)
-    with jml.as_served():
-        return ranker.score_rows(page.inputs, item_rows, users)

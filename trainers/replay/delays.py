@@ -15,7 +15,7 @@ class Delays:
     """In seconds of event time."""
 
     serving_delay: float = 1  # From a step until what it wrote is served, in every system.
-    pool_interval: float = 300  # Between the steps that refresh the pool while the trainer waits.
+    pool_interval: float = 300  # The longest that the trainer waits for a full batch of events.
     rebuild_interval: float = 3600  # Between conventional rebuilds; or snapshots, if unstreamed.
     checkpoint_age: float = 3600  # Of the checkpoint from which a rebuild is computed.
     feature_delay: float = 7200  # A rebuild lacks the items that are younger than this.

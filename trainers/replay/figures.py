@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.trainers.metrics import Predictions, Scorecard, log_losses
+from jmemlayer.trainers.online.metrics import Predictions, Scorecard, log_losses
 from jmemlayer.trainers.replay import statistics
 from jmemlayer.trainers.replay.delays import SECOND, Delays
 from jmemlayer.trainers.replay.systems import MEMORY_LAYER, UPPER_BOUND, System

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jmemlayer.serving.encoding.features import Encoding, Tokens
-from jmemlayer.trainers.model.batches import Batcher
-from jmemlayer.trainers.replay.history import History
+from jmemlayer.serving.encoding.features import Tokens
+from jmemlayer.trainers.data.schema import Schema
+from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.replay.log import ReplayLog
 
 PAGE = 256
 
@@ -21,12 +22,11 @@ class Page(NamedTuple):
 
 
 class Requests:
-    """Reads a history's events in order, with the columns of `encoding`."""
+    """Reads a log's events in order, as the inputs of `schema`."""
 
-    def __init__(self, history: History, encoding: Encoding) -> None:
-        self._history, self._columns = history, encoding.columns
-        # Only its layout of the events is used, and not its pool.
-        self._batcher = Batcher(history.encoding, history.items, history.users, PAGE, 0, 0)
+    def __init__(self, log: ReplayLog, schema: Schema) -> None:
+        self._events = log.events
+        self._batcher = Batcher(schema, log.dataset.items, log.dataset.users, PAGE, start=0)
         self._page: Page | None = None
 
     def pages(self, start: int, stop: int) -> Iterator[tuple[Page, slice]]:
@@ -37,9 +37,7 @@ class Requests:
             yield self._page, slice(max(start - first, 0), min(stop - first, PAGE))
 
     def _read(self, first: int) -> Page:
-        events = self._history.events
-        rows = np.minimum(np.arange(first, first + PAGE), len(events) - 1)
-        batches = self._batcher.stack(events.take(rows), 1).batches
+        rows = np.minimum(np.arange(first, first + PAGE), len(self._events) - 1)
+        batches = self._batcher.without_pools(self._events[rows])
         inputs, _, _, items, users = jax.tree.map(lambda x: x[0, :PAGE], batches)
-        inputs = {name: inputs[name] for name in self._columns}
         return Page(rows, inputs, items.tokens, users and users.tokens)

@@ -12,8 +12,7 @@ import numpy as np
 from jax import Array
 
 from jmemlayer import deltas, serving
-from jmemlayer.serving.encoding.features import Tokens
-from jmemlayer.trainers.model.ranker import Ranker
+from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner, Stopwatch
 from jmemlayer.trainers.replay.requests import Page
@@ -34,7 +33,7 @@ class Server(abc.ABC):
     takes_deltas = False
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
-        self.learner, self.history, self.delays = learner, learner.history, delays
+        self.learner, self.log, self.delays = learner, learner.experiment.log, delays
         self.stopwatch = Stopwatch()
 
     def before_step(self, now: int) -> None:  # noqa: B027 - most have nothing to do
@@ -46,7 +45,7 @@ class Server(abc.ABC):
 
     def trainer_times(self, events: np.ndarray | slice) -> np.ndarray:
         """The time of the last step that each of the events can be served from."""
-        return self.history.events.time[events] - microseconds(self.delays.serving_delay)
+        return self.log.events.time[events] - microseconds(self.delays.serving_delay)
 
     def _once_a_step(self, function: Callable[[Page], Any]) -> Callable[[Page], Any]:
         """For scores that no pool step changes, which all the parts of a page can share."""
@@ -62,7 +61,7 @@ class Server(abc.ABC):
         return remembered
 
     def _rows(self, page: Page, part: slice) -> np.ndarray:
-        return self.history.item_rows[page.events[part]]
+        return self.log.event_items[page.events[part]]
 
 
 class Streamed(Server):
@@ -88,14 +87,14 @@ class Streamed(Server):
             self._predictor.apply(delta)
 
 
-class Snapshots(Streamed):
+class Unstreamed(Streamed):
     """Parameters are streamed, but cached rows wait for the next snapshot."""
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
         super().__init__(learner, delays)
         self._interval = microseconds(delays.rebuild_interval)
         self._held: list[deltas.Delta] = []
-        self._take_snapshot(learner.start)
+        self._take_snapshot(learner.experiment.schedule.start)
 
     def before_step(self, now: int) -> None:
         if now // self._interval > self._period:
@@ -131,7 +130,7 @@ class Float(Server):
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
         super().__init__(learner, delays)
-        self._serve = learner.compiled(Ranker.serve)
+        self._serve = learner.trainer.compiled(learner.harness.serve)
 
     def answer(self, page: Page, part: slice) -> Answer:
         logits, found = self._serve(page.inputs)
@@ -143,18 +142,16 @@ class Towers(Server):
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
         super().__init__(learner, delays)
-        self._score = self._once_a_step(learner.compiled(_score_with_towers))
+        self._score = self._once_a_step(learner.trainer.compiled(self._score_with_towers))
 
     def answer(self, page: Page, part: slice) -> Answer:
         times = self.trainer_times(page.events[part])
         written = np.stack([times, np.full(len(times), self.learner.steps)], axis=1)
         return Answer(self._score(page)[part], np.ones(len(times), bool), written)
 
-
-def user_rows(ranker: Ranker, tokens: Tokens | None) -> Array | None:
-    return None if tokens is None else ranker.run_tower(ranker.user_tower, tokens)
-
-
-def _score_with_towers(ranker: Ranker, page: Page) -> Array:
-    item_rows = ranker.run_tower(ranker.item_tower, page.item_tokens)
-    return ranker.score_rows(page.inputs, item_rows, user_rows(ranker, page.user_tokens))
+    def _score_with_towers(self, model: Model, page: Page) -> Array:
+        harness = self.learner.harness
+        users = page.user_tokens and harness.embed(model, "user", page.user_tokens)
+        return harness.score_rows(
+            model, page.inputs, harness.embed(model, "item", page.item_tokens), users
+        )

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from jmemlayer.trainers.model.ranker import Variant
+from jmemlayer.trainers.online.harness import Variant
 
 CONVENTIONAL, MEMORY_LAYER, UPPER_BOUND = "conventional", "memory_layer", "upper_bound"
 

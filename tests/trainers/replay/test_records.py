@@ -10,7 +10,7 @@ import pytest
 from scipy.special import expit
 from sklearn import metrics
 
-from jmemlayer.trainers.metrics import Predictions
+from jmemlayer.trainers.online.metrics import Predictions
 from jmemlayer.trainers.replay import report, tables
 from jmemlayer.trainers.replay.delays import SECOND, Delays
 from jmemlayer.trainers.replay.figures import Evaluated, Outcome, make_records

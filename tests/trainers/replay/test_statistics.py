@@ -3,7 +3,7 @@ import pytest
 from scipy import signal, stats
 from sklearn import metrics
 
-from jmemlayer.trainers.metrics import log_losses
+from jmemlayer.trainers.online.metrics import log_losses
 from jmemlayer.trainers.replay import statistics
 
 

@@ -1,0 +1,264 @@
+"""The records that sources give to the loop. No model is built."""
+
+import contextlib
+import dataclasses
+import json
+import queue
+import threading
+
+import grain
+import jax
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import jmemlayer as jml
+from jmemlayer.serving import Encoding
+from jmemlayer.storage import processes
+from jmemlayer.trainers.config import Data, Settings
+from jmemlayer.trainers.data.catalogue import Catalogue
+from jmemlayer.trainers.data.events import Events
+from jmemlayer.trainers.data.schema import Capacities, Schema
+from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.labels import parse_labels
+from jmemlayer.trainers.online import identity
+from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.online.clocks import Backlog
+from jmemlayer.trainers.online.cluster import Share
+from jmemlayer.trainers.online.following import WallClock
+from jmemlayer.trainers.online.run_folder import open_run
+from jmemlayer.trainers.synthetic import Feed
+from support import training
+
+SETTINGS = Settings(batch_size=8, timeout=0.01)
+RECORDS = [{"u": i, "i": i % 5, "t": i, "y": i % 2, "tab": "home"} for i in range(50)]
+
+
+def followed(events, **changes):
+    return Data(events, "u", "i", "t", parse_labels(["y"]), ("tab",), follow=True, **changes)
+
+
+@contextlib.contextmanager
+def live(data, out, saved=(None, {}), settings=SETTINGS):
+    with open_run(out) as run, contextlib.ExitStack() as stack:
+        (run.checkpoints / "0").mkdir(parents=True, exist_ok=True)
+        yield WallClock(data, settings, run.scratch, run.rejected, *saved, stack, threading.Event())
+
+
+def save(clock):
+    return clock.dataset.schema, processes.unpack(processes.pack(clock.get_state()))
+
+
+def users_of(arrivals):
+    return arrivals.events.user.tolist()
+
+
+def until(clock, condition):
+    for arrivals in (clock.take(Backlog.NONE) for _ in range(3000)):
+        if condition(arrivals):
+            return arrivals
+    raise AssertionError("the condition never held")
+
+
+def rest_of(clock):
+    users = []
+    until(clock, lambda arrivals: users.extend(users_of(arrivals)) or clock.ended)
+    return users
+
+
+def test_finite_python_sources_give_the_steps_that_files_do(tmp_path):
+    files = Feed(events=100, items=30).write(tmp_path)
+    events, items = (pq.read_table(path) for path in (files.events, files.items))
+    forms = [
+        (files.events, files.items),
+        (iter(events.to_pylist()), items),
+        (grain.MapDataset.source(events.to_pylist()).batch(7), items.to_batches(4)),
+    ]
+    seen = []
+    for events, items in forms:
+        with training.read(
+            dataclasses.replace(files, events=events, items=items), SETTINGS
+        ) as read:
+            arrays = jax.tree.leaves(list(training.calls(read, SETTINGS)))
+            seen.append((identity.of_data(read, read.log), [x.tolist() for x in arrays]))
+    assert seen[0] == seen[1] == seen[2]
+
+
+def test_a_followed_log_gets_the_columns_of_the_finite_one(tmp_path):
+    data = Feed(events=3000, items=1500).write(tmp_path)
+    with (
+        training.read(data, SETTINGS) as finite,
+        live(dataclasses.replace(data, follow=True), tmp_path / "run") as clock,
+    ):
+        schema = dataclasses.replace(clock.dataset.schema, capacities=finite.schema.capacities)
+        assert schema == finite.schema
+        assert clock.dataset.items.describe() == finite.items.describe()
+
+
+def test_the_shares_of_the_processes_make_up_each_batch(tmp_path):
+    with training.read(Feed(events=100, items=30).write(tmp_path), SETTINGS) as dataset:
+        shares = [Share(), *(Share(p, 3, 6) for p in range(3))]
+        parts = [next(training.calls(dataset, SETTINGS, share)).items for share in shares]
+    whole, *shares = parts
+    assert {share.mask.shape[1] for share in shares} == {8}  # 8 events and 8 items, padded to 12.
+    for step in range(len(whole.mask)):
+        expected, *found = (np.asarray(p.ids)[step][p.mask[step]] for p in parts)
+        assert sorted(np.concatenate(found)) == sorted(expected)
+
+
+def test_new_items_enter_a_full_cache_and_a_flood_of_them_spares_those_in_use(tmp_path):
+    encoding = Encoding("u", "i", labels=("a", "b"))
+    schema = Schema(encoding, (), (), Capacities(128, 0, 1, 1), (0.5, 0.5))
+    arrival = np.append(np.ones(8, int), np.full(2000, 2))
+    items = Catalogue(
+        (), {"keys": np.arange(1000, 3008), "arrival": arrival, "retirement": np.full(2008, NEVER)}
+    )
+    table = jml.Table.create(capacity=128, dim=1)
+    write = jax.jit(lambda t, ids, **options: t.write(ids, np.ones((*ids.shape, 1)), **options)[0])
+    in_use = np.arange(table.capacity).reshape(2, -1)
+    for ids in in_use:
+        table = write(table, jml.int64(ids))
+    batcher = Batcher(schema, items, Catalogue(), 64, start=0)
+    for now in range(1, 50):
+        batcher.pool.advance(now)
+        batch = batcher.stack(Events.empty(2, ()), 1).batches.items
+        table = write(table, batch.ids, mask=batch.mask, background=batch.pool)
+    assert table.read(items.keys[:8]).found.all()
+    assert table.read(in_use[1]).found.all()
+
+
+SOURCES = {
+    "generator": lambda: (record for record in RECORDS),
+    "grain": lambda: grain.MapDataset.source(RECORDS).batch(3).to_iter_dataset(),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_a_followed_python_source_resumes_after_its_last_trained_event(tmp_path, kind):
+    with live(followed(SOURCES[kind]()), tmp_path) as clock:
+        first, saved = users_of(until(clock, users_of)), save(clock)
+    with live(followed(SOURCES[kind]()), tmp_path, saved) as clock:
+        assert first + rest_of(clock) == list(range(50))
+
+
+def test_a_live_source_that_has_moved_on_loses_nothing(tmp_path):
+    with live(followed(iter(RECORDS[:20])), tmp_path) as clock:
+        first, saved = rest_of(clock), save(clock)
+    with live(followed(iter(RECORDS[20:])), tmp_path, saved) as clock:
+        assert first + rest_of(clock) == list(range(50))
+
+
+def test_a_late_source_gives_nothing_and_a_partial_batch_goes_at_the_timeout(tmp_path):
+    events, items = queue.Queue(), queue.Queue()
+    items.put({"i": 1, "price": 2.5})
+    data = followed(iter(events.get, None), items=iter(items.get, None))
+    with live(data, tmp_path) as clock:
+        assert clock.dataset.items.keys.tolist() == [1]
+        assert [users_of(clock.take(Backlog.NONE)) for _ in range(5)] == [[]] * 5
+        items.put({"i": 2, "price": 2.5})
+        assert until(clock, lambda arrivals: arrivals.items).items["keys"].tolist() == [2]
+        events.put({key: [value] * 3 for key, value in RECORDS[7].items()})
+        assert users_of(until(clock, users_of)) == [7] * 3
+        events.put("nonsense")
+        with pytest.raises(InputError, match="<events>: an element must be"):
+            until(clock, users_of)
+
+
+def test_bad_cells_are_set_aside_once(tmp_path):
+    log, out = tmp_path / "log.csv", tmp_path / "run"
+    log.write_text("u,i,t,y,tab\n-1,1,1,1,a\n1,,1,1,a\n")
+    with live(followed(log), out) as clock:
+        assert users_of(until(clock, users_of)) == [-1]
+        saved = save(clock)
+    bad = ["2,1,soon,1,a", "2,1,1,maybe,a", "2,1,1,1,1.2E+18", f"{2**63},1,1,1,a", "2"]
+    with log.open("a") as file:
+        file.writelines(f"{line}\n3,1,1,1,a\n" for line in bad)
+    for _ in range(2):  # As after a kill.
+        with live(followed(log), out, saved) as clock:
+            assert users_of(until(clock, users_of)) == [3] * 5
+    lines = (out / "rejected.jsonl").read_text().splitlines()
+    assert clock.rejected == len(lines) == 6
+    assert json.loads(lines[0])["cause"] == "column 'i': an empty cell is not an ID"
+
+
+def test_flags_that_fit_no_record_are_an_error(tmp_path):
+    data = followed([record | {"y": 5} for record in RECORDS])
+    with pytest.raises(InputError, match="'5' is not 0 or 1"), live(data, tmp_path):
+        pass
+
+
+def test_a_tiny_sample_leaves_room_for_what_is_to_come(tmp_path):
+    items = [{"i": 1, "seconds": 30, "price": 2.5, "tags": "a", "shop_id": 4, "topic": "x"}]
+    with live(followed([], items=items), tmp_path) as clock:
+        features = {feature.name: feature for feature in clock.dataset.schema.item_features}
+    for name, values in {"price": [1.5, 90.5], "topic": ["y", "z"], "seconds": [1, 900]}.items():
+        first, second = features[name].tokenize(values)[0]
+        assert set(first).isdisjoint(set(second) - {0})
+    near = features["seconds"].tokenize([900, 901])[0]
+    assert near[0, -1] == near[1, -1]
+    assert np.count_nonzero(features["tags"].tokenize(["a|b|c"])[1]) == 3
+    assert (
+        min(clock.dataset.schema.capacities.item_memory, clock.dataset.schema.capacities.embeddings)
+        > 1e5
+    )
+
+
+EVENTS = "u,i,t,y,tab\n1,1,1700000000,1,a\n"
+MISTAKES = {
+    "a misspelt key": (
+        "i,likes\n1,5\n",
+        {},
+        {"like": "ignore"},
+        "'like', under .columns., is missing",
+    ),
+    "a misspelt context": ("i\n1\n", {"context": ("tabs",)}, {}, "'tabs' is missing"),
+    "day numbers": ("i,end\n1,45365\n2,\n", {"retire_time": "end"}, {}, "'end': .*days since 1900"),
+    "totals": ("i,likes\n1,5\nTotal,5\n", {}, {}, "row of totals"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("start", ["finite", "followed", "followed from an empty folder"])
+def test_every_run_refuses_the_same_mistakes(tmp_path, start, mistake):
+    items, flags, columns, message = MISTAKES[mistake]
+    (events := tmp_path / "events").mkdir()
+    (tmp_path / "items.csv").write_text(items)
+    data = dataclasses.replace(followed(events, items=tmp_path / "items.csv"), **flags)
+    settings = dataclasses.replace(SETTINGS, columns=columns)
+    if "empty" not in start:
+        (events / "0.csv").write_text(EVENTS)
+    with pytest.raises(InputError, match=message.replace(", is", ".* is")):
+        if start == "finite":
+            with training.read(dataclasses.replace(data, follow=False), settings):
+                pass
+        with live(data, tmp_path / "run", settings=settings) as clock:
+            assert "empty" in start
+            (events / "0.csv").write_text(EVENTS)
+            until(clock, users_of)
+
+
+def test_a_column_that_never_shows_is_refused_after_a_restart_but_a_sparse_key_is_not(tmp_path):
+    (events := tmp_path / "events").mkdir()
+    with live(followed(events), tmp_path / "run") as clock:
+        saved = save(clock)
+    lines = [json.dumps({"u": 1, "i": 1, "t": 1, "y": 1}) + "\n"] * 30
+    (events / "0.jsonl").write_text("".join(lines))
+    with (
+        pytest.raises(InputError, match="'tab' is missing"),
+        live(followed(events), tmp_path / "run", saved) as clock,
+    ):
+        until(clock, users_of)
+    (events / "0.jsonl").write_text("".join([*lines[:3], json.dumps(RECORDS[1]) + "\n", *lines]))
+    with live(followed(events), tmp_path / "run", saved) as clock:
+        assert users_of(until(clock, users_of))
+
+
+def test_later_items_with_day_numbers_or_totals_are_set_aside(tmp_path):
+    items = tmp_path / "items.csv"
+    items.write_text("i,end\n1,\n")
+    with live(followed(RECORDS, items=items, retire_time="end"), tmp_path / "run") as clock:
+        with items.open("a") as file:
+            file.write("2,45365\n3,2999-01-01\nTotal,\n")
+        assert until(clock, lambda arrivals: arrivals.items).items["keys"].tolist() == [3]
+    assert clock.rejected == 2

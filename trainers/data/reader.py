@@ -1,0 +1,213 @@
+"""Opens everything that a run trains on, and fits the schema to it.
+
+Finite, followed and replayed logs all come through here. They differ only in how much of the log
+is known when the schema is fitted.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from jmemlayer.serving.encoding.features import Encoding, Feature
+from jmemlayer.storage.processes import Arrays
+from jmemlayer.trainers.config import Data, Settings
+from jmemlayer.trainers.data import sizing, validation
+from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined
+from jmemlayer.trainers.data.event_log import EventLog
+from jmemlayer.trainers.data.events import EventParser, Events
+from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, sample_stride
+from jmemlayer.trainers.data.id_spaces import IdSpace, unchanged_on_error
+from jmemlayer.trainers.data.listing import Listing
+from jmemlayer.trainers.data.records import Records, Wanted, among
+from jmemlayer.trainers.data.schema import Capacities, Schema
+from jmemlayer.trainers.data.sources import FollowedSource, Following, Source
+from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.errors import InputError, located
+
+_RATE_EVENTS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """What a run knows of its data before the first step."""
+
+    schema: Schema
+    items: Catalogue  # It is empty if there is no `--items`.
+    users: Catalogue
+    notes: tuple[str, ...] = ()  # What the user should know about their files.
+
+
+class Reader:
+    """The sources of a run, and their parsers.
+
+    Args:
+        data, settings: The run's.
+        scratch: An existing folder for the sorted events.
+        stack: Closes the sources and the sorted events.
+        following: Given if the events and the items are followed.
+        positions: What `positions` returned, to go on from there.
+    """
+
+    log: EventLog  # The events that `fit` read: all of a finite log, or a followed one's first.
+    counts: sizing.Counts
+
+    def __init__(
+        self,
+        data: Data,
+        settings: Settings,
+        scratch: Path,
+        stack: contextlib.ExitStack,
+        following: Following | None = None,
+        positions: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._data, self._settings, self._scratch, self._stack = data, settings, scratch, stack
+        positions = positions or {}
+        self._user_ids = IdSpace(data.user, *positions.get("user_ids", ()))
+        self._item_ids = IdSpace(data.item, *positions.get("item_ids", ()))
+        self._event_parser = EventParser(data, self._user_ids, self._item_ids)
+        self._item_parser = CatalogueParser(self._item_ids, data.item_time, data.retire_time)
+        self._opening: list[Records] = []
+
+        def open_source(role: str, required: Sequence[str], wanted: Wanted) -> Any:
+            given = getattr(data, role)
+            if given is None or following is None or role == "users":
+                return None if given is None else Source(given, role, required, wanted)
+            source = FollowedSource(given, role, required, wanted, following, positions.get(role))
+            return stack.enter_context(contextlib.closing(source))
+
+        def open_catalogue(role: str, required: Sequence[str]) -> Any:
+            needed = among(required)
+            return open_source(
+                role, required, lambda n: needed(n) or settings.kind_of(n) != "ignore"
+            )
+
+        self.events = open_source("events", data.required, among([*data.required, *data.served]))
+        self.items = open_catalogue("items", self._item_parser.columns)
+        self._users = open_catalogue("users", [data.user])
+        if "expected" in positions:
+            self.events.expect(positions["expected"])
+
+    def fit(
+        self, on_rows: Callable[[int], None] = lambda _: None, warm_up: bool = False
+    ) -> Dataset:
+        """Reads and checks what the sources hold now, and fits the schema to it.
+
+        With `warm_up`, kinds and bins depend only on the first half of the events, and on the
+        items that have arrived by then.
+        """
+        data, settings = self._data, self._settings
+        items = self.items and Listing(self.items, self._item_parser)
+        users = self._users and Listing(self._users, CatalogueParser(self._user_ids))
+        opening = self.events.opening(SAMPLE_ROWS)
+        sources = [source for source in (self.events, self.items, self._users) if source]
+        homes = validation.find_homes(data, settings, sources)
+        of_events, of_items, of_users = (
+            tuple(name for name in data.served if homes[name] is source)
+            for source in (self.events, self.items, self._users)
+        )
+
+        def parse(records: Records) -> Events:
+            with unchanged_on_error(self._user_ids, self._item_ids):
+                events = self._event_parser.parse(records, of_events)
+            self._opening += [records] if data.follow else []
+            on_rows(len(events))
+            return events
+
+        log = EventLog(self.events.sift(opening, parse), len(data.labels), of_events, self._scratch)
+        self.log = self._stack.enter_context(contextlib.closing(log))
+        if not (len(log) or data.follow):
+            raise InputError(f"{self.events.path}: has a header and no rows")
+        half = len(log) // 2
+        known, until = (log.first(half), log.time_at(half)) if warm_up else (log, NEVER)
+
+        item_rows = items.fit(of_items, settings, until) if items else Catalogue()
+        user_rows = users.fit(of_users, settings) if users else Catalogue()
+        validation.check_times(data, log, self._item_parser, item_rows)
+        features = {f.name: f for f in item_rows.features if f.name in of_items}
+        features |= {f.name: f for f in user_rows.features if f.name in of_users}
+        notes: list[str] = []
+        for name in of_events:
+            sample, cells = (
+                known.sample(name, sample_stride(len(known))),
+                known.distinct_cells(name),
+            )
+            features[name], remarks = fit_feature(
+                name, sample, cells, self.events, settings.kind_of(name)
+            )
+            notes += remarks
+        # The starting rates come from the first half only, which the metrics leave out.
+        labels = log.read(0, min(half, _RATE_EVENTS)).labels
+        rates = tuple(((labels.sum(axis=0) + 0.5) / (len(labels) + 1)).tolist())
+        encoding, unsized = _encoding(data, features, of_items), Capacities(0, 0, 0, 0)
+        schema = Schema(
+            encoding, item_rows.features, of_items, unsized, rates, user_rows.features, of_users
+        )
+
+        counts = self.counts = sizing.count(data, schema, log, item_rows, user_rows)
+        for listing, column, ids in (
+            (items, data.item, counts.items),
+            (users, data.user, counts.users),
+        ):
+            if listing and not data.follow:
+                notes += validation.check_overlap(listing.source, column, ids.seen, ids.unlisted)
+            notes += listing.notes if listing else []
+        sizes = sizing.capacities(counts, settings, bool(user_rows.features), data.follow)
+        return Dataset(
+            dataclasses.replace(schema, capacities=sizes), item_rows, user_rows, tuple(notes)
+        )
+
+    def read_users(self, served: Sequence[str]) -> Catalogue:
+        """For a followed run that resumes, whose checkpoint has the rest of what `fit` gave."""
+        if self._users is None:
+            return Catalogue()
+        return Listing(self._users, CatalogueParser(self._user_ids)).fit(served, self._settings)
+
+    def take_events(self, features: Sequence[Feature]) -> Iterator[Events]:
+        """The followed events that have come since the last call, those that `fit` read first."""
+
+        def parse(records: Records) -> Events:
+            with unchanged_on_error(self._user_ids, self._item_ids):
+                events = self._event_parser.parse(records, [feature.name for feature in features])
+                for feature in features:
+                    with located(records.file, feature.name):
+                        feature.tokenize(events.features[feature.name])
+            return events
+
+        taken, self._opening = self._opening or self.events.take(), []
+        return self.events.sift(taken, parse)
+
+    def take_items(self, features: Sequence[Feature]) -> Arrays:
+        """The followed items that have come since the last call, for `Catalogue.update`."""
+
+        def parse(records: Records) -> Arrays:
+            validation.refuse_totals(records, self._data.item)
+            with unchanged_on_error(self._item_ids):
+                parsed = self._item_parser.parse(records, features)
+                validation.check_lifetimes(records.file, self._item_parser, parsed)
+            return parsed
+
+        return joined(list(self.items.sift(self.items.take(), parse))) if self.items else {}
+
+    def positions(self) -> dict[str, Any]:
+        """Where the followed sources stand after all that was taken, as JSON."""
+        return {
+            "events": self.events.position,
+            "items": self.items and self.items.position,
+            "expected": self.events.expected,
+            "user_ids": self._user_ids.signs,
+            "item_ids": self._item_ids.signs,
+        }
+
+
+def _encoding(data: Data, features: Mapping[str, Feature], of_items: Sequence[str]) -> Encoding:
+    # A column of the items file differs between candidates, whichever flag named it.
+    context = [name for name in data.context if name not in of_items]
+    return Encoding(
+        data.user,
+        data.item,
+        context=tuple(features[name] for name in context),
+        always_on=tuple(features[name] for name in data.served if name not in context),
+        labels=tuple(label.name for label in data.labels),
+    )

@@ -1,0 +1,65 @@
+"""What is fitted to the data before the first step, and then fixes every batch and table."""
+
+import dataclasses
+from typing import Any, Self
+
+import msgspec
+
+from jmemlayer.serving.encoding.features import Encoding, Feature
+
+
+@dataclasses.dataclass(frozen=True)
+class Capacities:
+    """The slots that each table needs."""
+
+    item_memory: int
+    user_memory: int  # 0 where users have no features.
+    embeddings: int  # For the IDs of users and items, and the context and always-on tokens.
+    tower_embeddings: int  # For the tokens of the catalogues.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The columns of the data, as a model gets them.
+
+    Attributes:
+        encoding: What a request carries: the `user` and `item` columns, the `context` and
+            `always_on` features, and the names of the `labels`.
+        item_features: The item tower's. With none, it gets the item's ID.
+        item_served: Those of them that are context or always-on as well.
+        capacities: The sizes of tables that hold every ID.
+        rates: Each label's rate in the first events, strictly between 0 and 1.
+        user_features, user_served: The same for users. With no features there is no user tower.
+    """
+
+    encoding: Encoding
+    item_features: tuple[Feature, ...]
+    item_served: tuple[str, ...]
+    capacities: Capacities
+    rates: tuple[float, ...]
+    user_features: tuple[Feature, ...] = ()
+    user_served: tuple[str, ...] = ()
+
+    @property
+    def event_features(self) -> tuple[Feature, ...]:
+        """The features whose values are in the events, and not in a catalogue."""
+        listed = (*self.item_served, *self.user_served)
+        return tuple(feature for feature in self.encoding.features if feature.name not in listed)
+
+    def to_json(self) -> dict[str, Any]:
+        """What a checkpoint stores. The users' file never changes, so it is read again."""
+        stored = dataclasses.asdict(self) | {"encoding": self.encoding.to_json()}
+        return {key: value for key, value in stored.items() if not key.startswith("user_")}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        schema = cls(
+            Encoding.from_json(stored["encoding"]),
+            tuple(map(Feature.from_json, stored["item_features"])),
+            msgspec.convert(stored["item_served"], tuple[str, ...]),
+            msgspec.convert(stored["capacities"], Capacities),
+            msgspec.convert(stored["rates"], tuple[float, ...]),
+        )
+        if sum(0 < rate < 1 for rate in schema.rates) != len(schema.encoding.labels):
+            raise ValueError("each label needs a rate")
+        return schema

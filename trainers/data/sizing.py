@@ -1,0 +1,89 @@
+"""Counts the distinct IDs and tokens of the data, and sizes the tables for them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from jmemlayer.trainers.config import Data, Settings
+from jmemlayer.trainers.data.catalogue import Catalogue
+from jmemlayer.trainers.data.event_log import EventLog
+from jmemlayer.trainers.data.schema import Capacities, Schema
+from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.errors import located
+
+_GROWTH = 2  # A followed run's tables have room for this many times the IDs at its start,
+_MIN_FOLLOWED_IDS = 2**16  # and for this many of each sort.
+
+
+class IdCount(NamedTuple):
+    listed: int  # In the catalogue.
+    seen: int  # In the events.
+    unlisted: int  # In the events alone.
+
+    @property
+    def total(self) -> int:
+        return self.listed + self.unlisted
+
+
+class Counts(NamedTuple):
+    items: IdCount
+    users: IdCount
+    served_tokens: int  # Of the context and always-on columns.
+    tower_tokens: int
+
+
+def count(
+    data: Data,
+    schema: Schema,
+    log: EventLog,
+    items: Catalogue,
+    users: Catalogue,
+    until: int = NEVER,
+) -> Counts:
+    """Of the events of `log`, and of the rows of the catalogues that have arrived by `until`."""
+    served = towers = 0
+    for feature in schema.event_features:
+        for cells in log.distinct_cells(feature.name):
+            with located(data.events, feature.name):
+                # A followed log's bad cells are set aside later, so they must not raise here.
+                served += len(cells) if data.follow else _distinct(*feature.tokenize(cells))
+    for catalogue, names in ((items, schema.item_served), (users, schema.user_served)):
+        for feature in catalogue.features:
+            tokens = _distinct(
+                *catalogue.tokens(feature, np.flatnonzero(catalogue.arrival <= until))
+            )
+            served, towers = served + tokens * (feature.name in names), towers + tokens
+    item_ids = _count_ids(log.distinct_items(), items, until)
+    towers += 0 if items.features else item_ids.total
+    return Counts(item_ids, _count_ids(log.distinct_users(), users, until), served, towers)
+
+
+def capacities(counts: Counts, settings: Settings, user_tower: bool, followed: bool) -> Capacities:
+    def room(ids: int) -> int:
+        return max(_GROWTH * ids, _MIN_FOLLOWED_IDS) if followed else ids
+
+    items, users = room(counts.items.total), room(counts.users.total)
+    served = counts.served_tokens * (_GROWTH if followed else 1)
+    return Capacities(
+        item_memory=settings.capacity or slots(items),
+        user_memory=slots(users) if user_tower else 0,
+        embeddings=settings.embedding_capacity or slots(users + items + served),
+        tower_embeddings=settings.embedding_capacity or slots(room(counts.tower_tokens)),
+    )
+
+
+def slots(ids: int) -> int:
+    return max(1024, 2 * ids)  # At half load, no probe window fills in practice.
+
+
+def _count_ids(seen: Iterable[np.ndarray], catalogue: Catalogue, until: int) -> IdCount:
+    listed = np.append(catalogue.arrival <= until, False)  # The last is for row -1.
+    parts = [(len(keys), (~listed[catalogue.rows_of(keys)]).sum()) for keys in seen]
+    return IdCount(int(listed.sum()), *np.sum([(0, 0), *parts], axis=0).tolist())
+
+
+def _distinct(ids: np.ndarray, weights: np.ndarray) -> int:
+    return pc.count_distinct(pa.array(ids[weights > 0])).as_py()

@@ -1,0 +1,202 @@
+"""One input of a run as a stream of records. A finite input is a stream that ends."""
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from jmemlayer.serving.encoding.features import canonical_name
+from jmemlayer.trainers.data import files
+from jmemlayer.trainers.data.loaders import Chunk, Loader, iterate
+from jmemlayer.trainers.data.python_sources import as_batches, elements_of
+from jmemlayer.trainers.data.records import Header, Records, Wanted
+from jmemlayer.trainers.data.rejects import Rejects
+from jmemlayer.trainers.data.tail import Tail
+from jmemlayer.trainers.errors import InputError
+
+_INDEX_COLUMNS = ("", "unnamed:_0", "_index_level_0_")  # As pandas writes them.
+_OPENING_SECONDS = 1.0  # How long a followed Python source gets for its first records.
+# A source's first records tell whether the flags fit it. Fewer than these may be bad by chance.
+_TELLING_RECORDS = 20
+
+Parsed = TypeVar("Parsed")
+
+
+class Source:
+    """Files or a Python iterable, read once to the end. A bad record is an error.
+
+    Args:
+        given: A file, folder or glob; or an iterable of records, dicts of columns or tables.
+        role: Names an iterable in errors.
+        required: The columns that it must have.
+        wanted: Chooses the columns to read.
+    """
+
+    followed = False
+
+    def __init__(
+        self, given: Path | Iterable[Any], role: str, required: Sequence[str], wanted: Wanted
+    ) -> None:
+        self.is_files = isinstance(given, Path)
+        self.path = given if isinstance(given, Path) else Path(f"<{role}>")
+        self.may_have_decimal_commas = False
+        self._names: dict[str, str] = {}
+        self._open(given, required, wanted)
+
+    @property
+    def names(self) -> list[str]:
+        """The columns shown so far, in an order that does not depend on the files' own."""
+        return [self._names[key] for key in sorted(self._names) if key not in _INDEX_COLUMNS]
+
+    def has(self, name: str) -> bool:
+        return canonical_name(name) in self._names
+
+    def opening(self, rows: float = 0, wait_for_columns: bool = False) -> Iterable[Records]:
+        """What the source holds at the start. For a finite one, that is everything."""
+        return self._records
+
+    def sift(
+        self, stream: Iterable[Records], parse: Callable[[Records], Parsed]
+    ) -> Iterator[Parsed]:
+        """Parses the records that can be parsed."""
+        return map(parse, filter(len, stream))
+
+    def _open(self, given: Any, required: Sequence[str], wanted: Wanted) -> None:
+        self._records: Iterator[Records]
+        if isinstance(given, Path):
+            parts = files.open_parts(given, required)
+            for part in parts:
+                self._show(part.header)
+            self._records = (records for part in parts for records in part.read(wanted))
+            return
+        self._records = self._numbered(elements_of(given))
+        if (first := next(self._records, None)) is None:
+            raise InputError(f"{self.path}: yields no records")
+        first.header.require(required)
+        self._show(first.header)
+        self._records = itertools.chain([first], self._records)
+
+    def _numbered(self, elements: Iterable[Any]) -> Iterator[Records]:
+        first_row = 0
+        for columns in as_batches(self.path, elements):
+            yield Records.of(self.path, columns, first_row)
+            first_row += len(columns)
+
+    def _show(self, header: Header) -> None:
+        self._names |= {canonical_name(name): name.strip() for name in header.names}
+        self.may_have_decimal_commas |= header.separator != ","
+
+
+class Following(NamedTuple):
+    """What the followed sources of a run share."""
+
+    scratch: Path
+    rejects: Rejects
+    changed: threading.Condition  # It is notified of every arrival.
+    stop: threading.Event
+
+
+class FollowedSource(Source):
+    """A source that is read on a thread as it grows. A bad record is set aside.
+
+    `position` is that of an earlier one, to go on after what was taken from it.
+    """
+
+    followed = True
+
+    def __init__(
+        self,
+        given: Path | Iterable[Any],
+        role: str,
+        required: Sequence[str],
+        wanted: Wanted,
+        following: Following,
+        position: Any,
+    ) -> None:
+        self.position, self._role, self._following = position, role, following
+        # The columns that the flags name, and that it has yet to show.
+        self.expected = [] if position else list(required)
+        self._seen = 0
+        # The errors of its first records, until one is good.
+        self._first_errors: list[InputError] | None = None if position else []
+        super().__init__(given, role, required, wanted)
+
+    def opening(self, rows: float = 0, wait_for_columns: bool = False) -> list[Records]:
+        """About the first `rows` that it has now, which may be none."""
+        taken: list[Records] = []
+        deadline, count = time.monotonic() + _OPENING_SECONDS, 0
+        while count < rows and not self.loader.ended:
+            self.wait(_OPENING_SECONDS / 20)
+            taken += (new := self.take())
+            count += sum(map(len, new))
+            if wait_for_columns and not taken:
+                if self._following.stop.is_set():
+                    raise InputError(f"{self.path}: stopped before its first record")
+            elif self.loader.caught_up or (not self.is_files and time.monotonic() > deadline):
+                break
+        return taken
+
+    def wait(self, seconds: float) -> None:
+        """Returns early if there is something to take."""
+        with self._following.changed:
+            self._following.changed.wait_for(lambda: self.loader.ready, seconds)
+
+    def take(self) -> list[Records]:
+        """All that has arrived."""
+        chunks = self.loader.take()
+        taken = [element for chunk in chunks for element in chunk.elements]
+        if not self.is_files:
+            taken = [Records.of(self.path, columns) for columns in as_batches(self.path, taken)]
+        for chunk in chunks:
+            self._following.rejects.add(chunk.rejects)
+            self.position = chunk.position
+        for records in taken:
+            self._show(records.header)
+            self._seen += _TELLING_RECORDS if records.header.complete else len(records)
+        self.expect(self.expected)
+        return taken
+
+    def expect(self, names: Sequence[str]) -> None:
+        """Raises for a column that is missing, now or as soon as enough has arrived to tell."""
+        self.expected = [name for name in names if not self.has(name)]
+        if self._seen >= _TELLING_RECORDS or (self._seen and self.loader.ended):
+            Header(self.path, tuple(self.names)).require(self.expected)
+
+    def sift(
+        self, stream: Iterable[Records], parse: Callable[[Records], Parsed]
+    ) -> Iterator[Parsed]:
+        """Parses all but the bad rows, which halving finds."""
+        for records in filter(len, stream):
+            try:
+                parsed = parse(records)
+            except InputError as error:
+                if (half := len(records) // 2) == 0:
+                    self._reject(records, error)
+                    continue
+            else:
+                self._first_errors = None
+                yield parsed
+                continue
+            yield from self.sift([records.rows(0, half), records.rows(half)], parse)
+
+    def close(self) -> None:
+        self.loader.close(wait=self.is_files)
+
+    def _open(self, given: Any, required: Sequence[str], wanted: Wanted) -> None:
+        chunks: Iterable[Chunk | None]
+        if self.is_files:
+            (scratch := self._following.scratch / self._role).mkdir()
+            rereads = self._role == "items"
+            chunks = Tail(given, required, wanted, scratch, self.position, rereads)
+        else:
+            chunks = iterate(given, self.path, self.position)
+        self.loader = Loader(iter(chunks), self._following.changed)
+
+    def _reject(self, row: Records, error: InputError) -> None:
+        if self._first_errors is not None:
+            self._first_errors.append(error)
+            if len(self._first_errors) == _TELLING_RECORDS:
+                raise self._first_errors[0] from None
+        self._following.rejects.add_row(row, error)

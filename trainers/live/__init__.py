@@ -1,1 +1,0 @@
-"""Sources that keep growing, for `--follow`."""

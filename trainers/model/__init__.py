@@ -1,1 +1,0 @@
-"""The reference ranker, its batches and its jitted steps."""

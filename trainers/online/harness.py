@@ -1,0 +1,241 @@
+"""Puts the caches around a model, and makes of it the functions that are trained and served."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import Mesh
+
+import jmemlayer as jml
+from jmemlayer.kernels import hashing
+from jmemlayer.serving.encoding.features import Feature, Tokens
+from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.data.schema import Schema
+from jmemlayer.trainers.online import cluster, interface
+from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
+from jmemlayer.trainers.online.interface import ModelError, expect_array, explaining
+from jmemlayer.trainers.online.model import Model, Setup, Side, id_tokens
+
+Role = Literal["item", "user"]
+
+_SWITCHES = ("deterministic", "use_running_average")  # Those that `nnx.Module.eval` sets.
+_ONE_USER = (
+    "In serving, `user` has one row and `item` has any number. Broadcast the user, as in"
+    " jnp.broadcast_to(u, (v.shape[0], u.shape[1])), and use x.shape[0] in place of len(x)."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """Departures from the default system, for ablations."""
+
+    read: Literal["after", "before"] = "after"  # The caches' read order.
+    l2_rate: float | None = None  # Caches descend on an L2 loss at this rate, with no Writeback.
+    hashed: bool = False  # The hashing trick: IDs that hash alike share a row.
+
+
+class Harness:
+    """Builds a model, and runs it. It holds no state: each method takes the model."""
+
+    def __init__(
+        self,
+        model_class: type[Model],
+        schema: Schema,
+        settings: Settings,
+        mesh: Mesh | None = None,
+        variant: Variant = Variant(),
+    ) -> None:
+        self.notes: list[str] = []
+        if not interface.defines(model_class, "embed_users"):
+            if unused := [f.name for f in schema.user_features if f.name not in schema.user_served]:
+                self.notes.append(
+                    f"The model has no embed_users, so it does not use {unused} of --users."
+                )
+            schema = dataclasses.replace(schema, user_features=())
+        self.schema, self.settings, self.mesh = schema, settings, mesh
+        self._class, self._variant, self.name = model_class, variant, model_class.__name__
+
+    def build(self) -> Model:
+        """A new model with its caches, in training mode."""
+        variant, capacities = self._variant, self.schema.capacities
+        setup = Setup(self.schema, self.settings, self.mesh, variant.hashed)
+        with explaining(f"{self.name}.__init__"):
+            model = self._class(setup, nnx.Rngs(self.settings.seed))  # type: ignore[call-arg]
+        interface.check_instance(model)
+        for module, switch in _switches(model):
+            setattr(module, switch, False)  # Attention starts with None.
+
+        def memory(capacity: int) -> jml.MemoryLayer:
+            optimizer = optax.sgd(variant.l2_rate) if variant.l2_rate else None
+            return jml.MemoryLayer(
+                capacity, self.settings.dim, read=variant.read, optimizer=optimizer, mesh=self.mesh
+            )
+
+        # A MemoryLayer never lets IDs collide, so the hashing trick folds them before it. It has
+        # room for every folded ID.
+        model.item_memory = memory(capacities.item_memory * (2 if variant.hashed else 1))
+        if self.schema.user_features:
+            model.user_memory = memory(capacities.user_memory)
+        if self.mesh:
+            cluster.shard_tables(model, self.mesh)
+        return model
+
+    def optimizer(self, model: Model) -> optax.GradientTransformation:
+        with explaining(f"{self.name}.optimizer"):
+            optimizer = model.optimizer(self.settings)
+        if not isinstance(optimizer, optax.GradientTransformation):
+            raise ModelError(
+                f"{self.name}.optimizer must return an optax transformation, such as"
+                f" optax.adamw(1e-3), not a {type(optimizer).__name__}"
+            )
+        return optimizer
+
+    def published(self, model: Model, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        """The function that a predictor runs."""
+        logits, found = self.serve(model, inputs)
+        return {"scores": jax.nn.sigmoid(logits), "found": found}
+
+    def serve(self, model: Model, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
+        """Logits and `found`, from the caches alone. No tower runs."""
+        encoding = self.schema.encoding
+        item = model.item_memory.read(self._item_keys(inputs[encoding.item]))
+        user = model.user_memory.read(inputs[encoding.user]) if self.schema.user_features else None
+        return self._logits(model, inputs, item[:2], user and user[:2]), item.found
+
+    def score_rows(
+        self, model: Model, inputs: Mapping[str, Any], item_rows: Array, user_rows: Array | None
+    ) -> Array:
+        """Logits as they would be served, from towers' output that is given."""
+        found = jnp.ones(len(item_rows), bool)
+        user = None if user_rows is None else (user_rows, found)
+        return self._logits(model, inputs, (item_rows, found), user)
+
+    def embed(self, model: Model, role: Role, tokens: Tokens) -> Array:
+        """A tower's output as it would be cached."""
+        with _evaluating(model):
+            return self._tower(model, role, tokens)
+
+    def loss(self, model: Model, batch: StepBatch, key: Array) -> tuple[Array, Array]:
+        """Caches the events' and the pool's rows, and returns the events' loss and logits.
+
+        The loss is a sum, so that a row's gradient does not depend on the size of the batch.
+        """
+        size, labels = batch.labels.shape
+        item = self.cache(model, "item", batch.items, size)
+        user = batch.users and self.cache(model, "user", batch.users, size)
+        sides = self._sides(batch.inputs, item, user, batch.mask)
+        with explaining(f"{self.name}.loss"):
+            result = model.loss(*sides, batch.labels.astype(jnp.float32), key)
+        meaning = "It returns (the loss of each event, the logits); do not sum over events."
+        if not isinstance(result, tuple) or len(result) != 2:
+            raise ModelError(f"{self.name}.loss must return a pair. {meaning}")
+        losses = expect_array(f"{self.name}.loss", result[0], (size,), meaning)
+        logits = expect_array(f"{self.name}.loss", result[1], (size, labels), meaning)
+        return jnp.where(batch.mask, losses, 0).sum(), logits
+
+    def cache(
+        self, model: Model, role: Role, batch: TowerBatch, events: int = 0
+    ) -> Sequence[Array]:
+        """Writes a tower's output. Returns the rows and `found` of the first `events`."""
+        tokens = _masked(batch.tokens, batch.mask)
+        rows, store = self.embed(model, role, tokens), None
+        if events and _switches(model):
+            # The cache keeps the output without dropout, and the loss sees the one with it.
+            trained = self._tower(model, role, jax.tree.map(lambda x: x[:events], tokens))
+            store = lax.stop_gradient(rows)
+            rows = jnp.concatenate([trained, store[events:]])
+        ids = self._item_keys(batch.ids) if role == "item" else batch.ids
+        seen = getattr(model, f"{role}_memory").write_and_read(
+            ids, rows, store=store, mask=batch.mask, background=batch.pool
+        )
+        return seen.rows[:events], seen.found[:events]
+
+    def retire(self, model: Model, ids: jml.Int64, mask: Array) -> None:
+        if not self._variant.hashed:  # Other items may share the row.
+            model.item_memory.delete(ids, mask=mask)
+
+    def _tower(self, model: Model, role: Role, tokens: Tokens) -> Array:
+        features = self.schema.item_features if role == "item" else self.schema.user_features
+        features = features or (Feature(self.schema.encoding.item),)
+        ends = np.cumsum([feature.width for feature in features])
+        columns = {
+            feature.name: jax.tree.map(
+                lambda x, f=feature, end=end: jnp.asarray(x)[:, end - f.width : end], tokens
+            )
+            for feature, end in zip(features, ends, strict=True)
+        }
+        method = f"embed_{role}s"
+        with explaining(f"{self.name}.{method}", f"Its features are {list(columns)}."):
+            rows = getattr(model, method)(columns)
+        shape = len(tokens["weights"]), self.settings.dim
+        meaning = f"That is a row of setup.settings.dim for each {role}."
+        return expect_array(f"{self.name}.{method}", rows, shape, meaning)
+
+    def _logits(self, model: Model, inputs: Mapping[str, Any], item: Any, user: Any) -> Array:
+        sides = self._sides(inputs, item, user)
+        with explaining(f"{self.name}.logits", _ONE_USER), _evaluating(model):
+            logits = model.logits(*sides)
+        shape = item[0].shape[0], len(self.schema.encoding.labels)
+        meaning = "That is a row for each item and a column for each label, even if there is one."
+        return expect_array(f"{self.name}.logits", logits, shape, meaning)
+
+    def _sides(
+        self, inputs: Mapping[str, Any], item: Any, user: Any, mask: Array | None = None
+    ) -> tuple[Side, Side]:
+        """`item` and `user` are a cache's rows and `found`. `user` is None if it has no cache."""
+
+        def side(role: Role, ids: jml.Int64, features: Sequence[Feature], cached: Any) -> Side:
+            size = ids.shape[0]
+            nothing = jnp.zeros((size, self.settings.dim), jnp.float32), jnp.zeros(size, bool)
+            token = id_tokens(role, ids[:, None], jnp.ones((size, 1), jnp.float32))
+            columns = {feature.name: _masked(inputs[feature.name], mask) for feature in features}
+            return Side(_masked(token, mask), columns, *(cached or nothing))
+
+        encoding = self.schema.encoding
+        return (
+            side("user", inputs[encoding.user], encoding.context, user),
+            side("item", inputs[encoding.item], encoding.always_on, item),
+        )
+
+    def _item_keys(self, ids: jml.Int64) -> jml.Int64:
+        if not self._variant.hashed:
+            return ids
+        folded = hashing.uniform(ids.words, jnp.uint32(0)) * self.schema.capacities.item_memory
+        return jml.Int64.from_int32(folded.astype(jnp.uint32))
+
+
+def _masked(tokens: Tokens, mask: Array | None) -> Tokens:
+    """Padding gets no weight, so that its tokens enter no table."""
+    return tokens if mask is None else {**tokens, "weights": tokens["weights"] * mask[:, None]}
+
+
+def _switches(model: Model) -> list[tuple[nnx.Module, str]]:
+    """The attributes that make a module behave differently in training, such as dropout's.
+
+    Those that are on already are left out, since the model means to keep that part frozen.
+    """
+    return [
+        (module, switch)
+        for _, module in nnx.iter_modules(model)
+        if not isinstance(module, jml.MemoryLayer | jml.HashEmbedding)
+        for switch in _SWITCHES
+        if not getattr(module, switch, True)
+    ]
+
+
+@contextlib.contextmanager
+def _evaluating(model: Model) -> Iterator[None]:
+    """Like `model.eval()`, but the tables stay as they are, and it is undone afterwards."""
+    switches = _switches(model)
+    for module, switch in switches:
+        setattr(module, switch, True)
+    yield
+    for module, switch in switches:
+        setattr(module, switch, False)

@@ -1,0 +1,116 @@
+"""The one training loop. Finite, followed and replayed logs differ only in its clock."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jmemlayer.trainers.data.catalogue import Catalogue
+from jmemlayer.trainers.online.batches import Batcher, Steps, sweep
+from jmemlayer.trainers.online.clocks import Backlog, Clock
+from jmemlayer.trainers.online.harness import Role
+from jmemlayer.trainers.online.metrics import Predictions, Tally, refuse_divergence
+from jmemlayer.trainers.online.steps import StepOutput, Trainer
+
+_SWEEP_ROWS = 4096
+
+
+class Loop:
+    """Turns what a clock gives into training steps, each beside its turn of the pool.
+
+    Args:
+        clock: Gives the events and the items.
+        batcher, trainer, tally: They may have been restored from a checkpoint.
+        publish: Takes the changes of the steps that have ended.
+        on_events: Takes what was predicted for the events of those steps, in order.
+    """
+
+    def __init__(
+        self,
+        clock: Clock,
+        batcher: Batcher,
+        trainer: Trainer,
+        tally: Tally,
+        publish: Callable[[list[Any]], None],
+        on_events: Callable[[Predictions], None],
+    ) -> None:
+        self.clock, self.batcher, self.trainer, self.tally = clock, batcher, trainer, tally
+        self._publish, self._on_events = publish, on_events
+        self.ended = clock.ended
+        self._running: list[StepOutput] = []
+        # The steps until the pools have been round once: since the start, and since the last event.
+        self._unwritten = self._stale = batcher.steps_per_lap()
+
+    def turn(self) -> Steps | None:
+        """Takes the next arrivals, and starts the steps that they call for, if any."""
+        steps = self._next_steps()  # Meanwhile, the device runs the last ones.
+        outputs = self._wait()
+        if steps:
+            size = self.clock.steps_per_call
+            for start in range(0, len(steps.batches.mask), size):
+                part = jax.tree.map(lambda x, start=start: x[start : start + size], steps.batches)
+                self._running.append(self.trainer.train(part))
+            self.trainer.retire(steps.retired)
+        self._count(outputs)
+        self.tally.add_steps(steps)
+        if self.clock.live or self.ended:
+            self.settle()  # The next turn may wait, and predictors must not.
+        return steps
+
+    def settle(self) -> None:
+        """Waits for the steps under way, then publishes and counts them."""
+        self._count(self._wait())
+
+    def cache_everything(self) -> None:
+        """Writes the catalogues once more, with the final towers."""
+        items, now = self.batcher.items, self.clock.now
+        self.trainer.retire(self.batcher.retired_by(now))
+        # A finite log's artifact is for the time after it, so it has the items yet to arrive.
+        wanted = (items.retirement > now) & ((items.arrival <= now) | (not self.clock.live))
+        self._cache("item", items, np.flatnonzero(wanted))
+        if self.batcher.schema.user_features:
+            self._cache("user", self.batcher.users, np.arange(len(self.batcher.users)))
+        self.settle()
+
+    def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray) -> None:
+        for batch in sweep(catalogue, rows, _SWEEP_ROWS):
+            self.tally.add_lost(self.trainer.refresh(role, batch))
+            self.settle()
+
+    def _next_steps(self) -> Steps | None:
+        clock, batcher, pool = self.clock, self.batcher, self.batcher.pool
+        urgent = pool.urgent or self._unwritten > 0
+        events, items = clock.take(Backlog.URGENT if urgent else Backlog(self._stale > 0))
+        if not clock.live:
+            self.ended = clock.ended
+            return batcher.stack(events, clock.steps_per_call)
+        pool.advance(clock.now)
+        rows = batcher.items.update(items)
+        pool.schedule(rows, batcher.items.arrival[rows], batcher.items.retirement[rows])
+        # The items get one more turn after the events end, for as long as they bring news.
+        self.ended = bool(clock.ended and not (len(events) or len(rows) or urgent))
+        if not (len(events) or pool.urgent or self._stale > 0):
+            return None
+        count = max(1, -(-len(events) // batcher.batch_size))
+        self._unwritten -= count
+        self._stale = batcher.steps_per_lap() if len(events) else self._stale - 1
+        return batcher.stack(
+            dataclasses.replace(events, time=np.full(len(events), clock.now)), count
+        )
+
+    def _wait(self) -> list[StepOutput]:
+        """Predictors get nothing from a step that diverged."""
+        outputs, self._running = jax.device_get(self._running), []
+        for output in outputs:
+            refuse_divergence(output.predictions.train_logits[output.mask])
+        self._publish(self.trainer.take_changes())
+        return outputs
+
+    def _count(self, outputs: list[StepOutput]) -> None:
+        for output in outputs:
+            predictions = jax.tree.map(lambda x, mask=output.mask: x[mask], output.predictions)
+            self.tally.scorecard.add(output.labels[output.mask], predictions)
+            self.tally.add_lost(output.lost)
+            self._on_events(predictions)

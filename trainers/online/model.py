@@ -1,0 +1,175 @@
+"""The interface through which `train` and `compare` take a model."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+
+import jmemlayer as jml
+from jmemlayer.serving.encoding.features import Feature, Tokens
+from jmemlayer.serving.id_rules import hash_text
+from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.data.schema import Schema
+
+_HASHING_TRICK: dict[str, Any] = {"fallback": "home", "max_probe": 1, "eviction": None}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setup:
+    """What a model is built from.
+
+    Attributes:
+        schema: The columns of the data, and the rates of its labels.
+        settings: The run's. A tower returns rows of `settings.dim` numbers.
+        mesh: The run's devices, if it has several.
+        hashing_trick: Set by the ablation in which IDs that hash alike share a row.
+    """
+
+    schema: Schema
+    settings: Settings
+    mesh: Mesh | None = None
+    hashing_trick: bool = False
+
+    def embedding(
+        self,
+        dim: int,
+        *,
+        used_by: Literal["logits", "towers", "both"] = "both",
+        optimizer: optax.GradientTransformation | None = None,
+    ) -> jml.HashEmbedding:
+        """A trainable table on the run's devices, with room for every token that it can meet.
+
+        Args:
+            dim: The width of a row.
+            used_by: The methods that look tokens up in it. A table that only the towers use is
+                left out of what is published, so two tables serve more cheaply than one.
+            optimizer: By default, Adagrad at `settings.embedding_learning_rate`.
+        """
+        logits, towers = self.schema.capacities.embeddings, self.schema.capacities.tower_embeddings
+        both = self.settings.embedding_capacity or logits + towers
+        capacities = {"logits": logits, "towers": towers, "both": both}
+        if used_by not in capacities:
+            raise ValueError(f"used_by must be one of {list(capacities)}, not {used_by!r}")
+        return jml.HashEmbedding(
+            capacities[used_by],
+            dim,
+            optimizer=optimizer or optax.adagrad(self.settings.embedding_learning_rate),
+            seed=self.settings.seed,
+            mesh=self.mesh,
+            **(_HASHING_TRICK if self.hashing_trick else {}),
+        )
+
+
+class Side(NamedTuple):
+    """What is known of `n` users, or of `n` items.
+
+    Every column comes as `Tokens`: `ids` and `weights`, each `[n, width]`. A weight of 0 marks
+    padding, or a value that is unknown. The tokens of different columns never clash, so columns can
+    share an embedding table.
+    """
+
+    id: Tokens  # The ID, as one token.
+    features: Mapping[str, Tokens]  # By name: the user's context, or the item's always-on columns.
+    rows: Array  # [n, dim]: the tower's cached output, which is zeros on a miss.
+    found: Array  # bool[n]: whether the cache has a row.
+
+
+class Model(nnx.Module):
+    """The base class of a model for `train` and `compare`.
+
+    A subclass has `__init__(self, setup: Setup, rngs: nnx.Rngs)`, `embed_items` and `logits`. The
+    other methods are optional. The system adds the caches, as the attributes `item_memory` and
+    `user_memory`, and turns off dropout and batch statistics for whatever is cached or served.
+    """
+
+    if TYPE_CHECKING:
+        item_memory: jml.MemoryLayer
+        user_memory: jml.MemoryLayer
+
+    def embed_items(self, features: Mapping[str, Tokens]) -> Array:
+        """The item tower. Its output is cached, so it never runs in serving.
+
+        Args:
+            features: The columns of `--items`, by name. Without any, it holds the item's ID.
+
+        Returns:
+            `[n, settings.dim]`. A row must not depend on the other rows.
+        """
+        raise NotImplementedError
+
+    def embed_users(self, features: Mapping[str, Tokens]) -> Array:
+        """The user tower, which is used if it is defined and `--users` has features."""
+        raise NotImplementedError
+
+    def logits(self, user: Side, item: Side) -> Array:
+        """Scores pairs of a user and an item. This is the function that is served.
+
+        Args:
+            user: It has `n` rows in training. In serving it has one row, which all the items
+                share, so combine it with the items by broadcasting.
+            item: It has `n` rows.
+
+        Returns:
+            `[n, labels]`, before the sigmoid. A row must not depend on the other items.
+        """
+        raise NotImplementedError
+
+    def loss(self, user: Side, item: Side, labels: Array, key: Array) -> tuple[Array, Array]:
+        """The loss of each event, by default its log loss. The system leaves out padding and sums.
+
+        Args:
+            user, item: As for `logits`.
+            labels: float32 `[n, labels]`, each 0 or 1.
+            key: A random key, which differs at each step.
+
+        Returns:
+            The losses, `[n]`; and the logits, `[n, labels]`, from which metrics are computed.
+        """
+        logits = self.logits(user, item)
+        return optax.sigmoid_binary_cross_entropy(logits, labels).sum(axis=1), logits
+
+    def optimizer(self, settings: Settings) -> optax.GradientTransformation:
+        """The optimizer of every `nnx.Param`, by default Adam. Each table has its own."""
+        return optax.flatten(optax.adam(settings.learning_rate))
+
+
+def embed_columns(embedding: jml.HashEmbedding, columns: Iterable[Tokens]) -> Array:
+    """Each column's weighted mean row, as `[n, columns, dim]`, in one lookup.
+
+    A column whose value is unknown gives zeros. There must be at least one column.
+    """
+    listed = list(columns)
+    ids = jml.concatenate([column["ids"] for column in listed], axis=1)
+    weights = jnp.concatenate([column["weights"] for column in listed], axis=1)
+    widths = [column["weights"].shape[1] for column in listed]
+    membership = np.eye(len(listed), dtype=np.float32).repeat(widths, axis=0)
+    rows = embedding(ids, weights > 0) * weights[..., None]
+    return jnp.einsum("ntd,tc->ncd", rows, membership, precision="highest")
+
+
+def as_item_ids(feature: Feature, tokens: Tokens) -> Tokens:
+    """The tokens of a list of item IDs, such as a user's history, as those items' `Side.id`.
+
+    An item then has one embedding row, whether it is a candidate or in a history.
+    """
+    if feature.kind not in ("list", "category"):
+        raise ValueError(
+            f'column {feature.name!r} is not read as IDs: set it to "list" in --config'
+        )
+    return id_tokens(
+        "item", jml.Int64(tokens["ids"].words ^ jml.int64(feature.salt).words), tokens["weights"]
+    )
+
+
+def id_tokens(role: str, ids: jml.Int64, weights: Any) -> Tokens:
+    """IDs as tokens, salted so that user 7 and item 7 have different rows."""
+    return {
+        "ids": jml.Int64(ids.words ^ jml.int64(hash_text(f"id:{role}")).words),
+        "weights": weights,
+    }

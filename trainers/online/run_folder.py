@@ -1,0 +1,124 @@
+"""A run's folder: who may write to it, whether it may be resumed, and what is left at the end."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.streaming import streamer
+from jmemlayer.storage import folders, locking, numbered, processes
+from jmemlayer.trainers.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    root: Path
+
+    @property
+    def metrics(self) -> Path:
+        return self.root / "metrics.json"
+
+    @property
+    def rejected(self) -> Path:
+        return self.root / "rejected.jsonl"
+
+    @property
+    def unfinished(self) -> Path:
+        """All that resuming needs. A folder without it is never written to."""
+        return self.root / "unfinished"
+
+    @property
+    def identity(self) -> Path:
+        return self.unfinished / "run.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.unfinished / "checkpoints"
+
+    @property
+    def scratch(self) -> Path:
+        """For the sorted log. It is on the run's disk because /tmp is often memory."""
+        return self.unfinished / "scratch"
+
+    def check(self, identity: Mapping[str, Any]) -> None:
+        """Refuses flags or data other than those with which the run began."""
+        if not self.identity.exists():
+            return
+        with folders.reporting_damage(self.identity):
+            stored = json.loads(self.identity.read_text())
+            if stored["format_version"] != FORMAT_VERSION:
+                raise folders.FormatError(f"{self.identity} is from another version of jmemlayer")
+            began = stored["identity"]
+        differences = [
+            f"{name} was {json.dumps(began.get(name))} and is {json.dumps(value)}"
+            for name, value in json.loads(json.dumps(identity)).items()
+            if began.get(name) != value
+        ]
+        if differences:
+            raise InputError(
+                f"{self.root} holds an unfinished run in which {'; '.join(differences)}. "
+                "Resume it with the same flags and data, or choose another --out"
+            )
+
+    def begin(self, identity: Mapping[str, Any]) -> None:
+        self.check(identity)
+        self._write(self.identity, {"format_version": FORMAT_VERSION, "identity": identity})
+
+    def write_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self._write(self.metrics, metrics)
+
+    def finish(self) -> None:
+        """Leaves the results and the last snapshot, which has all that the log has."""
+        numbered.keep_newest(self.root / artifact.SNAPSHOTS, 1)
+        numbered.discard(self.root / streamer.LOG)
+        self.unfinished.rename(done := self.root / ".finished")
+        shutil.rmtree(done, ignore_errors=True)
+
+    def _write(self, path: Path, content: Mapping[str, Any]) -> None:
+        partial = self.scratch / path.name
+        with partial.open("w") as file:
+            print(json.dumps(content, indent=2, allow_nan=False), file=file, flush=True)
+            os.fsync(file.fileno())
+        partial.replace(path)
+
+
+@contextlib.contextmanager
+def open_run(out: Path) -> Iterator[RunFolder]:
+    """Holds a new or unfinished run. One that ends before its first checkpoint leaves nothing."""
+    run = RunFolder(out)
+    lock, created = run.unfinished / "jmemlayer.lock", not out.exists()
+
+    def refuse_other_files() -> None:
+        others = (path for path in out.rglob("*") if path != run.unfinished)
+        if out.is_file() or (not lock.exists() and any(others)):
+            raise InputError(f"{out}: exists and is not empty; choose another --out, or remove it")
+
+    def prepare() -> None:
+        stack.callback(_tidy, run, resumed=run.identity.exists(), created=created)
+        numbered.keep_newest(run.checkpoints, 1)
+        shutil.rmtree(run.scratch, ignore_errors=True)
+        run.scratch.mkdir()
+
+    processes.from_first(refuse_other_files)
+    taken = InputError(f"{out}: another trainer is using it")
+    with locking.hold(lock, taken), contextlib.ExitStack() as stack:
+        processes.from_first(prepare)
+        yield run
+
+
+def _tidy(run: RunFolder, resumed: bool, created: bool) -> None:
+    shutil.rmtree(run.scratch, ignore_errors=True)
+    if run.unfinished.exists() and not resumed and not numbered.folders(run.checkpoints):
+        for file in (run.metrics, run.rejected):
+            file.unlink(missing_ok=True)
+        for folder in (run.root / artifact.SNAPSHOTS, run.root / streamer.LOG, run.unfinished):
+            shutil.rmtree(folder, ignore_errors=True)
+        if created and not any(run.root.iterdir()):
+            run.root.rmdir()

@@ -1,0 +1,185 @@
+"""The jitted training step, and the state that it carries."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jmemlayer as jml
+from jmemlayer import deltas
+from jmemlayer.layers.table_layer import TableMetrics
+from jmemlayer.trainers.online import cluster
+from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
+from jmemlayer.trainers.online.harness import Harness, Role
+from jmemlayer.trainers.online.interface import explaining
+from jmemlayer.trainers.online.metrics import Predictions
+from jmemlayer.trainers.online.model import Model
+
+_RETIRED_PER_CALL = 1024
+DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
+
+
+class TrainState(NamedTuple):
+    model: nnx.State
+    optimizer: optax.OptState
+    step: Array
+
+
+class StepOutput(NamedTuple):
+    predictions: Predictions
+    lost: Mapping[str, Array]  # IDs that each table evicted or refused.
+    labels: Any  # Of the whole batch, where a process has loaded only its share.
+    mask: Any
+
+
+class Trainer:
+    """Owns a model's state. It is donated to each call, so that tables are updated in place.
+
+    On the harness's mesh, if it has one, batches are sharded and dense parameters replicated.
+    """
+
+    def __init__(self, harness: Harness) -> None:
+        self.harness, model = harness, harness.build()
+        self._graph, variables = nnx.split(model)
+        self._optimizer = harness.optimizer(model)
+        with explaining(f"the optimizer of {harness.name}"):
+            optimizer = self._optimizer.init(nnx.state(model, nnx.Param))
+        self.state = _unshared(TrainState(variables, optimizer, jnp.zeros((), jnp.uint32)))
+        self._changes: list[Any] = []
+        layouts: Any = None
+        if harness.mesh:
+            whole = NamedSharding(harness.mesh, PartitionSpec())
+            self.state = cluster.replicate_rest(self.state, whole)
+            layouts = jax.tree.map(lambda array: array.sharding, self.state), whole
+        # The same layouts go in and come out, so each of these is compiled once.
+        jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=layouts)
+        self._steps, self._retire = jit(self._scan), jit(self._delete)
+        self._refresh = jit(self._pool_step, static_argnums=1)
+
+    @property
+    def model(self) -> Model:
+        """The model as it is now. The next call invalidates its arrays."""
+        return nnx.merge(self._graph, self.state.model)
+
+    @contextlib.contextmanager
+    def hooking(self) -> Iterator[Model]:
+        """The model, for a `Streamer` to hook before the first step."""
+        model = self.model
+        yield model
+        self._graph, variables = nnx.split(model)
+        self.state = self.state._replace(model=variables)
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function(model, ...)` as a function of the rest, on the model as it is when called."""
+        run = jax.jit(lambda state, *rest: function(nnx.merge(self._graph, state), *rest))
+        return lambda *rest: jax.device_get(run(self.state.model, *rest))
+
+    def take_changes(self) -> list[Any]:
+        """What the calls since the last one changed in hooked tables."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def compile(self, dummy: StepBatch, retiring: bool) -> None:
+        """Compiles for batches like `dummy`, by running it."""
+        self.train(dummy)
+        if retiring:
+            self._retire_some(np.zeros(0, np.int64))
+
+    def train(self, batches: StepBatch) -> StepOutput:
+        """Scores each of the stacked batches as it would be served, then learns from it."""
+        return self._call(self._steps, self._sharded(batches) if self.harness.mesh else batches)
+
+    def refresh(self, role: Role, batch: TowerBatch) -> Mapping[str, Array]:
+        """Caches a tower's output, with no loss. Returns the IDs that each table lost."""
+        return self._call(self._refresh, role, batch)
+
+    def retire(self, items: np.ndarray) -> None:
+        """Deletes these keys from the item cache."""
+        for start in range(0, len(items), _RETIRED_PER_CALL):
+            self._retire_some(items[start : start + _RETIRED_PER_CALL])
+
+    def _retire_some(self, items: np.ndarray) -> None:
+        padded = jml.int64(np.pad(items, (0, _RETIRED_PER_CALL - len(items))))
+        self._call(self._retire, padded, np.arange(_RETIRED_PER_CALL) < len(items))
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        self.state, (result, changes) = function(self.state, *arguments)
+        self._changes += changes
+        return result
+
+    def _sharded(self, batches: StepBatch) -> StepBatch:
+        """Joins the processes' shares. A tower's events and pool stay apart until `_scan`."""
+        assert self.harness.mesh
+        columns = NamedSharding(self.harness.mesh, PartitionSpec(None, cluster.AXIS))
+        size = batches.mask.shape[1]
+
+        def halves(tower: TowerBatch | None) -> Any:
+            return jax.tree.map(lambda x: [h for h in np.split(x, [size], 1) if h.shape[1]], tower)
+
+        batches = batches._replace(items=halves(batches.items), users=halves(batches.users))
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(columns, x), batches)
+
+    def _scan(self, state: TrainState, batches: StepBatch) -> tuple[TrainState, Any]:
+        batches = jax.tree.map(
+            lambda x: jnp.concatenate(x, axis=1) if isinstance(x, list) else x,
+            batches,
+            is_leaf=lambda x: isinstance(x, list),
+        )
+        return lax.scan(self._step, state, batches)
+
+    def _step(self, state: TrainState, batch: StepBatch) -> tuple[TrainState, Any]:
+        harness, model = self.harness, nnx.merge(self._graph, state.model)
+        before = jax.tree.map(jnp.asarray, (nnx.state(model, DENSE), state.optimizer))
+        with jml.as_served():
+            served_logits, found = harness.serve(model, batch.inputs)
+        key = jax.random.fold_in(jax.random.key(harness.settings.seed), state.step)
+        with deltas.collect() as changes:
+            differentiate = jml.value_and_grad(harness.loss, has_aux=True)
+            (_, train_logits), grads = differentiate(model, batch, key)
+
+        params = nnx.state(model, nnx.Param)
+        with explaining(f"the optimizer of {harness.name}"):
+            updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
+            nnx.update(model, optax.apply_updates(params, updates))
+        # A batch that is all padding must not move momentum, batch statistics or random streams.
+        active = batch.mask.any()
+        dense, optimizer = jax.tree.map(
+            functools.partial(jnp.where, active), (nnx.state(model, DENSE), optimizer), before
+        )
+        nnx.update(model, dense)
+        predictions = Predictions(train_logits, served_logits, found)
+        output = StepOutput(predictions, _lost(model), batch.labels, batch.mask)
+        return TrainState(nnx.state(model), optimizer, state.step + active), (output, changes)
+
+    def _pool_step(
+        self, state: TrainState, role: Role, batch: TowerBatch
+    ) -> tuple[TrainState, Any]:
+        model = nnx.merge(self._graph, state.model)
+        with deltas.collect() as changes:
+            jml.committing(self.harness.cache)(model, role, batch)
+        return state._replace(model=nnx.state(model)), (_lost(model), changes)
+
+    def _delete(self, state: TrainState, ids: jml.Int64, mask: Array) -> tuple[TrainState, Any]:
+        model = nnx.merge(self._graph, state.model)
+        with deltas.collect() as changes:
+            self.harness.retire(model, ids, mask)
+        return state._replace(model=nnx.state(model)), (None, changes)
+
+
+def _unshared(state: TrainState) -> TrainState:
+    """A buffer can be donated only once, and an optimizer's state may hold the parameters' own."""
+    parts: Any = nnx.split_state(state.model, DENSE, ...)
+    dense, optimizer = jax.tree.map(jnp.array, (parts[0], state.optimizer))
+    return TrainState(nnx.merge_state(dense, parts[1]), optimizer, state.step)
+
+
+def _lost(model: Model) -> dict[str, Any]:
+    return {name: m.evictions + m.refusals for name, m in jml.metrics(model).items()}

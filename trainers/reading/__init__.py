@@ -1,1 +1,0 @@
-"""Users' logs and catalogues, parsed, checked and sorted."""

@@ -1,1 +1,0 @@
-"""The training loop, and the run's folder that it can resume from."""
