@@ -131,7 +131,8 @@ class Folder:
             for name, like in wanted.items()
             if not like.size
         }
-        wanted = {name: like for name, like in wanted.items() if name not in empty}
+        names = {self._stored_name(name): name for name in wanted if name not in empty}
+        wanted = {stored: wanted[name] for stored, name in names.items()}
         if not wanted:
             return empty
         here = jax.sharding.make_single_device_sharding(first_device(None))
@@ -152,7 +153,7 @@ class Folder:
                     _checksums(arrays[name], stored["block_rows"]), stored["crc32"], strict=False
                 )
                 self._verify(name, all(a == b for a, b in pairs))
-        return arrays | empty
+        return {name: arrays[stored] for stored, name in names.items()} | empty
 
     def read_blocks(self, name: str, rows: range) -> np.ndarray:
         """Some whole blocks of an array, on the host. orbax restores only whole arrays."""
@@ -186,6 +187,10 @@ class Folder:
             for name in self._arrays
         }
         return {name: future.result() for name, future in opening.items()}
+
+    def _stored_name(self, name: str) -> str:
+        """Depth 255 now shares the name of its counters with 128. Release 0.1.0 gave it its own."""
+        return name if name in self._arrays else name.replace("_probe128", "_probe255")
 
     def _check_fits(self, name: str, like: jax.ShapeDtypeStruct) -> None:
         """orbax would pad a stored array to any shape. Only the padding of shards may differ."""

@@ -13,9 +13,8 @@ from jmemlayer.kernels import hashing
 
 MAX_CAPACITY = 2**31 - 2**24  # Slots are int32, with room for rounding and for padded shards.
 MAX_PROBE = 4096
-DEFAULT_PROBE = (
-    255  # At 75% load it leaves about 1 ID in 50 million with no slot; 128, 1 in 140,000.
-)
+# At 75% load, this depth leaves about 1 ID in 50 million with no slot, and 128 leaves 1 in 140,000.
+DEFAULT_PROBE = 255
 DELETED_TAG = 1  # Probing passes over it, so the IDs stored beyond it stay reachable.
 FIRST_TAG = hashing.FIRST_TAG
 
@@ -48,10 +47,8 @@ class Geometry:
         capacity = check_count("capacity", capacity, MAX_CAPACITY)
         max_probe = check_count("max_probe", max_probe, MAX_PROBE)
         if num_buckets is None:
-            most = max(
-                1,
-                capacity // (_WINDOWS_PER_BUCKET * max(_layout_probe(max_probe), _SLOT_ALIGNMENT)),
-            )
+            window = max(_layout_probe(max_probe), _SLOT_ALIGNMENT)
+            most = max(1, capacity // (_WINDOWS_PER_BUCKET * window))
             num_buckets = min(_MAX_DEFAULT_BUCKETS, 1 << (most.bit_length() - 1))
         num_buckets = check_count("num_buckets", num_buckets, capacity)
         groups = -(-capacity // (num_buckets * _SLOT_ALIGNMENT))

@@ -30,6 +30,11 @@ def test_a_table_opens_and_trains_on(folder):
     np.testing.assert_allclose(layer(ids[:3]), second_step - 0.5, rtol=1e-4)
 
 
+def test_a_table_of_the_depth_that_is_now_the_default_opens(folder):
+    table = jml.restore(folder.with_name("version1") / "table_of_depth_255")
+    assert (table.read(jml.int64([2**40 + 5])).rows.item(), int(table.size)) == (3, 1)
+
+
 def test_an_artifact_scores_and_takes_its_deltas(folder):
     predictor, inputs = serving.Predictor.load(folder / "artifact"), {"item": [2**62, -5]}
     np.testing.assert_allclose(predictor(inputs)["scores"], [[254, -6], [0, 0]], rtol=1e-6)
