@@ -55,22 +55,9 @@ def compare(
 
     with one_line_errors(), display.progress_bar() as progress:
         data, settings = options.data_and_settings(flags)
-        delays = Delays.given(
-            serving_delay=serving_delay,
-            pool_interval=pool_interval,
-            rebuild_interval=rebuild_interval,
-            checkpoint_age=checkpoint_age,
-            feature_delay=feature_delay,
-            new_item_interval=new_item_interval,
-        )
+        delays, chosen = Delays.given(flags), options.model_class(model)
         result = replay.compare(
-            data,
-            settings,
-            out,
-            progress,
-            model=options.model_class(model),
-            delays=delays,
-            ablations=ablations,
+            data, settings, out, progress, model=chosen, delays=delays, ablations=ablations
         )
     show_comparison(result.records)
     for note in result.notes:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.online.clocks import Arrivals, Backlog
-from jmemlayer.trainers.replay.delays import Delays, microseconds
+from jmemlayer.trainers.replay.delays import Delays, microseconds, next_multiple
 from jmemlayer.trainers.replay.log import ReplayLog
 
 
@@ -36,12 +36,12 @@ def plan(log: ReplayLog, batch_size: int, delays: Delays) -> Schedule:
     now, taken, wakes = int(cutoffs[0]), 0, []
     while taken < len(times):
         last = min(taken + batch_size, len(times)) - 1
-        due = min(int(times[last]), _after(max(now, int(times[taken])), timeout))
+        due = min(int(times[last]), next_multiple(max(now, int(times[taken])), timeout))
         first = np.searchsorted(news, now, side="right")
         if first < len(news) and news[first] <= cutoffs[-1]:
             # Changes that no request or snapshot comes between share a step.
             request = max(log.warm_up, np.searchsorted(cutoffs, news[first]))
-            snapshot = _after(int(news[first]), microseconds(delays.rebuild_interval))
+            snapshot = next_multiple(int(news[first]), microseconds(delays.rebuild_interval))
             if (seen := min(cutoffs[request] + 1, snapshot)) <= due:
                 due = int(news[np.searchsorted(news, seen) - 1])
         now = max(now, due)
@@ -66,7 +66,10 @@ class EventClock:
     def take(self, backlog: Backlog) -> Arrivals:
         start = self.taken
         if not self.ended:
-            waits = {Backlog.URGENT: self.now, Backlog.STALE: _after(self.now, self._timeout)}
+            waits = {
+                Backlog.URGENT: self.now,
+                Backlog.STALE: next_multiple(self.now, self._timeout),
+            }
             due = int(self._schedule.times[self._wakes])
             self.now = min(due, waits.get(backlog, NEVER))
             if self.now == due:
@@ -74,8 +77,3 @@ class EventClock:
             self.ended = self.taken == len(self._events)
             self._before(self.now)
         return Arrivals(self._events[start : self.taken], {})
-
-
-def _after(time: int, interval: int) -> int:
-    """The next multiple of `interval`."""
-    return time - time % interval + interval

@@ -36,34 +36,13 @@ class Rebuilt(Server):
         self._checkpoints = np.searchsorted(step_times, self._taken_at, side="right")
         served = np.flatnonzero(self._found[log.warm_up :]) + log.warm_up
         self._last_uses = dict(zip(self._checkpoints[served].tolist(), served, strict=True))
+        self._dim = learner.harness.settings.dim
         self._caches: dict[int, np.ndarray] = {}
         self._positives = np.pad(log.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
         self._run_tower = learner.trainer.compiled(self._cached_rows)
         self._score_rows = learner.trainer.compiled(self._score_cached)
-        self._score = self._once_a_step(self._score_page)
-        self._dim = self._bulk(np.zeros(1, np.int64)).shape[1]
 
-    def before_step(self, now: int) -> None:
-        self._rebuild()
-
-    def answer(self, page: Page, part: slice) -> Answer:
-        events = page.events[part]
-        found, checkpoints = self._found[events], self._checkpoints[events]
-        logits = np.where(found[:, None], self._score(page)[part], self._fixed_logits(events))
-        return Answer(logits, found, np.stack([self._taken_at[events], checkpoints], axis=1))
-
-    def _score_page(self, page: Page) -> np.ndarray:
-        """Right for the events whose checkpoint has been reached. No other is due yet."""
-        self._rebuild()
-        rows = np.zeros((PAGE, self._dim), np.float32)
-        for checkpoint, cache in list(self._caches.items()):
-            chosen = self._checkpoints[page.events] == checkpoint
-            rows[chosen] = cache[self.log.event_items[page.events[chosen]]]
-            if self._last_uses[checkpoint] < page.events[0]:
-                del self._caches[checkpoint], self._last_uses[checkpoint]
-        return self._score_rows(page, rows)
-
-    def _rebuild(self) -> None:
+    def advance(self, now: int) -> None:
         checkpoint, log = self.learner.steps, self.log
         if checkpoint in self._last_uses and checkpoint not in self._caches:
             with self.stopwatch("publish"):
@@ -71,6 +50,17 @@ class Rebuilt(Server):
                 rows = np.flatnonzero(log.arrival <= self._times[self._last_uses[checkpoint]])
                 self._caches[checkpoint] = np.zeros((len(log.keys), self._dim), np.float32)
                 self._caches[checkpoint][rows] = self._bulk(rows)
+
+    def answer(self, page: Page) -> Answer:
+        found, checkpoints = self._found[page.events], self._checkpoints[page.events]
+        rows = np.zeros((PAGE, self._dim), np.float32)
+        for checkpoint, cache in list(self._caches.items()):
+            rows[checkpoints == checkpoint] = cache[page.items[checkpoints == checkpoint]]
+            if self._last_uses[checkpoint] < page.events[0]:
+                del self._caches[checkpoint], self._last_uses[checkpoint]
+        scored, fixed = self._score_rows(page, rows), self._fixed_logits(page.events)
+        written = np.stack([self._taken_at[page.events], checkpoints], axis=1)
+        return Answer(np.where(found[:, None], scored, fixed), found, written)
 
     def _bulk(self, rows: np.ndarray) -> np.ndarray:
         items, keys = self.log.dataset.items, self.log.keys
@@ -82,10 +72,9 @@ class Rebuilt(Server):
         return round_trip(self.learner.harness.embed(model, "item", tokens))
 
     def _score_cached(self, model: Model, page: Page, item_rows: Array) -> Array:
-        harness = self.learner.harness
-        users = page.user_tokens and harness.embed(model, "user", page.user_tokens)
+        users = self.user_rows(model, page)
         with jml.as_served():
-            return harness.score_rows(model, page.inputs, item_rows, users)
+            return self.learner.harness.score_rows(model, page.inputs, item_rows, users)
 
     def _fixed_logits(self, events: np.ndarray) -> np.ndarray:
         known = np.searchsorted(self.log.events.time, self._times[events], side="right")

@@ -1,7 +1,8 @@
 """How long each system takes to get a change to its predictor."""
 
 import dataclasses
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 from jmemlayer.trainers.errors import InputError
 
@@ -31,10 +32,15 @@ class Delays:
                 )
 
     @classmethod
-    def given(cls, **flags: float | None) -> Self:
-        """With the default for each flag that is None."""
-        return cls(**{name: value for name, value in flags.items() if value is not None})
+    def given(cls, flags: Mapping[str, Any]) -> Self:
+        """From a command's flags, with the default for each that is None."""
+        names = (field.name for field in dataclasses.fields(cls))
+        return cls(**{name: flags[name] for name in names if flags[name] is not None})
 
 
 def microseconds(seconds: float) -> int:
     return round(seconds * SECOND)
+
+
+def next_multiple(time: int, interval: int) -> int:
+    return time - time % interval + interval

@@ -108,7 +108,6 @@ class Learner:
                 keys = np.asarray(steps.batches.items.ids)[steps.batches.items.mask]
                 self.written[np.searchsorted(log.keys, keys)] = clock.now, self.steps
                 self.steps, self._changed = self.steps + (steps.events > 0), True
-                self._capture.coalesce(wait=False)  # Or the warm-up's changes would pile up.
 
     def send(self) -> None:
         """Hands the subscribers all that has changed."""

@@ -16,6 +16,7 @@ PAGE = 256
 
 class Page(NamedTuple):
     events: np.ndarray  # int[PAGE]: positions in the log. The last is repeated as padding.
+    items: np.ndarray  # Each one's item, as a position in the log's `keys`.
     inputs: dict[str, Any]
     item_tokens: Tokens
     user_tokens: Tokens | None
@@ -25,7 +26,7 @@ class Requests:
     """Reads a log's events in order, as the inputs of `schema`."""
 
     def __init__(self, log: ReplayLog, schema: Schema) -> None:
-        self._events = log.events
+        self._events, self._items = log.events, log.event_items
         self._batcher = Batcher(schema, log.dataset.items, log.dataset.users, PAGE, start=0)
         self._page: Page | None = None
 
@@ -40,4 +41,4 @@ class Requests:
         rows = np.minimum(np.arange(first, first + PAGE), len(self._events) - 1)
         batches = self._batcher.without_pools(self._events[rows])
         inputs, _, _, items, users = jax.tree.map(lambda x: x[0, :PAGE], batches)
-        return Page(rows, inputs, items.tokens, users and users.tokens)
+        return Page(rows, self._items[rows], inputs, items.tokens, users and users.tokens)

@@ -8,7 +8,7 @@ import numpy as np
 from jmemlayer.trainers.online.metrics import Predictions
 from jmemlayer.trainers.replay import servers
 from jmemlayer.trainers.replay.conventional import Rebuilt
-from jmemlayer.trainers.replay.delays import SECOND, Delays, microseconds
+from jmemlayer.trainers.replay.delays import SECOND, Delays, microseconds, next_multiple
 from jmemlayer.trainers.replay.figures import Evaluated, Outcome
 from jmemlayer.trainers.replay.learner import Experiment, Learner
 from jmemlayer.trainers.replay.requests import Requests
@@ -67,9 +67,18 @@ class _Run:
         self._staleness = np.zeros((*shape, 2), np.float32)
 
     def before_step(self, now: int) -> None:
-        self._serve_before(now)
-        for server in self._servers:
-            server.before_step(now)
+        """Serves the events that a step at `now` would come too late for."""
+        cutoffs, interval = (
+            self._cutoffs,
+            microseconds(self._learner.experiment.delays.rebuild_interval),
+        )
+        while self._served < len(cutoffs) and (first := int(cutoffs[self._served])) < now:
+            self._advance(first)
+            # A snapshot changes what is served, even while the trainer stands still.
+            self._serve_until(
+                int(np.searchsorted(cutoffs, min(now, next_multiple(first, interval))))
+            )
+        self._advance(now)
 
     def outcomes(self) -> Iterator[Outcome]:
         train_logits = self._learner.train_logits[self._log.warm_up :]
@@ -81,11 +90,12 @@ class _Run:
             seconds = {"train": shared["train"], "publish": publish}
             yield Outcome(Predictions(train_logits, logits, found), scored, staleness, seconds)
 
-    def _serve_before(self, now: int) -> None:
-        """Serves the events that a step at `now` would come too late for."""
-        start, stop = self._served, int(np.searchsorted(self._cutoffs, now))
-        if stop <= start:
-            return
+    def _advance(self, now: int) -> None:
+        for server in self._servers:
+            server.advance(now)
+
+    def _serve_until(self, stop: int) -> None:
+        start = self._served
         if start == self._log.warm_up:
             self._learner.send()
             for stopwatch in (self._learner.stopwatch, *(s.stopwatch for s in self._servers)):
@@ -94,7 +104,7 @@ class _Run:
             events = page.events[part]
             places, times = events - self._log.warm_up, self._log.events.time[events]
             for index, server in enumerate(self._servers):
-                logits, found, written = server.answer(page, part)
+                logits, found, written = (array[part] for array in server.answer(page))
                 self._logits[index, places], self._found[index, places] = logits, found
                 self._staleness[index, places, 0] = (times - written[:, 0]) / SECOND
                 self._staleness[index, places, 1] = self._learner.steps - written[:, 1]

@@ -5,8 +5,7 @@ trainer holds exactly what has had time to reach a predictor, and nothing later.
 """
 
 import abc
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -21,7 +20,7 @@ _LEAST = float(np.finfo(np.float32).epsneg)  # No float32 score is nearer to 1, 
 
 
 class Answer(NamedTuple):
-    """For each event that was asked about."""
+    """For each event of a page."""
 
     logits: np.ndarray  # [n, labels]
     found: np.ndarray  # bool[n]
@@ -36,32 +35,21 @@ class Server(abc.ABC):
         self.learner, self.log, self.delays = learner, learner.experiment.log, delays
         self.stopwatch = Stopwatch()
 
-    def before_step(self, now: int) -> None:  # noqa: B027 - most have nothing to do
-        """Called before the trainer changes anything at the time `now`."""
+    def advance(self, now: int) -> None:  # noqa: B027 - most have nothing to do
+        """Called before the trainer steps at the time `now`, or requests see it as it is then."""
 
     @abc.abstractmethod
-    def answer(self, page: Page, part: slice) -> Answer:
-        """Scores a part of a page. Parts come in order."""
+    def answer(self, page: Page) -> Answer:
+        """Scores a page from the present state. Only the events that are due now are kept."""
 
     def trainer_times(self, events: np.ndarray | slice) -> np.ndarray:
         """The time of the last step that each of the events can be served from."""
         return self.log.events.time[events] - microseconds(self.delays.serving_delay)
 
-    def _once_a_step(self, function: Callable[[Page], Any]) -> Callable[[Page], Any]:
-        """For scores that no pool step changes, which all the parts of a page can share."""
-        last: dict[tuple[int, int], Any] = {}
-
-        def remembered(page: Page) -> Any:
-            key = self.learner.steps, int(page.events[0])
-            if key not in last:
-                last.clear()
-                last[key] = function(page)
-            return last[key]
-
-        return remembered
-
-    def _rows(self, page: Page, part: slice) -> np.ndarray:
-        return self.log.event_items[page.events[part]]
+    def user_rows(self, model: Model, page: Page) -> Array | None:
+        """For a system whose user tower runs on each request."""
+        tokens = page.user_tokens
+        return None if tokens is None else self.learner.harness.embed(model, "user", tokens)
 
 
 class Streamed(Server):
@@ -75,12 +63,12 @@ class Streamed(Server):
         self._written = learner.written
         learner.subscribers.append(self._receive)
 
-    def answer(self, page: Page, part: slice) -> Answer:
+    def answer(self, page: Page) -> Answer:
         self.learner.send()
         outputs = self._predictor.predict(page.inputs)
-        scores = np.clip(outputs["scores"][part].astype(np.float64), _LEAST, 1 - _LEAST)
-        written = self._written[self._rows(page, part)]
-        return Answer(np.log(scores) - np.log1p(-scores), outputs["found"][part], written)
+        scores = np.clip(outputs["scores"].astype(np.float64), _LEAST, 1 - _LEAST)
+        written = self._written[page.items]
+        return Answer(np.log(scores) - np.log1p(-scores), outputs["found"], written)
 
     def _receive(self, delta: deltas.Delta) -> None:
         with self.stopwatch("publish"):
@@ -96,20 +84,9 @@ class Unstreamed(Streamed):
         self._held: list[deltas.Delta] = []
         self._take_snapshot(learner.experiment.schedule.start)
 
-    def before_step(self, now: int) -> None:
+    def advance(self, now: int) -> None:
         if now // self._interval > self._period:
             self._take_snapshot(now)
-
-    def answer(self, page: Page, part: slice) -> Answer:
-        times = self.trainer_times(page.events[part])
-        # The trainer stands still during a part, so only its first new snapshot changes anything.
-        due = part.start + int(np.searchsorted(times // self._interval, self._period, "right"))
-        early = super().answer(page, slice(part.start, due))
-        if due == part.stop:
-            return early
-        self._take_snapshot(int(times[-1]))
-        late = super().answer(page, slice(due, part.stop))
-        return Answer(*map(np.concatenate, zip(early, late, strict=True)))
 
     def _receive(self, delta: deltas.Delta) -> None:
         if delta.channel == deltas.Channel.CACHE:
@@ -132,9 +109,9 @@ class Float(Server):
         super().__init__(learner, delays)
         self._serve = learner.trainer.compiled(learner.harness.serve)
 
-    def answer(self, page: Page, part: slice) -> Answer:
+    def answer(self, page: Page) -> Answer:
         logits, found = self._serve(page.inputs)
-        return Answer(logits[part], found[part], self.learner.written[self._rows(page, part)])
+        return Answer(logits, found, self.learner.written[page.items])
 
 
 class Towers(Server):
@@ -142,16 +119,15 @@ class Towers(Server):
 
     def __init__(self, learner: Learner, delays: Delays) -> None:
         super().__init__(learner, delays)
-        self._score = self._once_a_step(learner.trainer.compiled(self._score_with_towers))
+        self._score = learner.trainer.compiled(self._score_with_towers)
 
-    def answer(self, page: Page, part: slice) -> Answer:
-        times = self.trainer_times(page.events[part])
+    def answer(self, page: Page) -> Answer:
+        times = self.trainer_times(page.events)
         written = np.stack([times, np.full(len(times), self.learner.steps)], axis=1)
-        return Answer(self._score(page)[part], np.ones(len(times), bool), written)
+        return Answer(self._score(page), np.ones(len(times), bool), written)
 
     def _score_with_towers(self, model: Model, page: Page) -> Array:
-        harness = self.learner.harness
-        users = page.user_tokens and harness.embed(model, "user", page.user_tokens)
-        return harness.score_rows(
-            model, page.inputs, harness.embed(model, "item", page.item_tokens), users
+        items = self.learner.harness.embed(model, "item", page.item_tokens)
+        return self.learner.harness.score_rows(
+            model, page.inputs, items, self.user_rows(model, page)
         )

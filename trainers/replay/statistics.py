@@ -48,8 +48,8 @@ def excess_percent(losses: np.ndarray, reference: np.ndarray) -> Statistic:
     """How much higher one NE is than another on the same events, whose normaliser cancels."""
 
     def statistic(kept: np.ndarray) -> float | None:
-        total = reference @ kept
-        return float(100 * (losses @ kept / total - 1)) if total > 0 else None
+        total = reference[kept].sum()
+        return float(100 * (losses[kept].sum() / total - 1)) if total > 0 else None
 
     return statistic
 

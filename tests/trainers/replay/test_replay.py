@@ -191,9 +191,15 @@ def test_no_system_sees_the_future(experiment, outcomes, tmp_path):
     assert changed.log.dataset.schema.capacities != experiment.log.dataset.schema.capacities
 
     same = EVENTS - later.sum() - HALF
+    # Arrivals share a step if no request could tell, so the last steps depend on later requests.
+    trained = (trained_at(experiment)[HALF:] <= cut - 5).sum()
+    assert same - 30 < trained < same
     for name, outcome in run(changed, SHARING, tmp_path).items():
-        for ours, theirs in zip(outcome.predictions, outcomes[name].predictions, strict=True):
-            np.testing.assert_array_equal(ours[:same], theirs[:same], err_msg=name)
+        sizes = trained, same, same
+        for ours, theirs, size in zip(
+            outcome.predictions, outcomes[name].predictions, sizes, strict=True
+        ):
+            np.testing.assert_array_equal(ours[:size], theirs[:size], err_msg=name)
         assert (outcome.predictions[1][same:] != outcomes[name].predictions[1][same:]).any()
 
 
