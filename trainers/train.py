@@ -238,17 +238,18 @@ def _start_streaming(
 ) -> serving.Streamer:
     encoding = trainer.harness.schema.encoding
     pacing: dict[str, Any] = {} if followed else {"interval": _FINITE_LOG_INTERVAL}
-    with trainer.hooking() as model:
-        return serving.Streamer(
-            run.root,
-            model,
-            trainer.harness.published,
-            encoding.example(),
-            per_request=encoding.per_request,
-            encoding=encoding,
-            stream=stream,
-            **pacing,
-        )
+    streamer = serving.Streamer(
+        run.root,
+        trainer.model,
+        trainer.harness.published,
+        encoding.example(),
+        per_request=encoding.per_request,
+        encoding=encoding,
+        stream=stream,
+        **pacing,
+    )
+    trainer.streamed = streamer.tables
+    return streamer
 
 
 def _notes(

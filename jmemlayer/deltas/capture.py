@@ -38,7 +38,10 @@ class _Observation(NamedTuple):
 
 
 class Capture:
-    """Sets the `on_change` of a model's layers, so create it before `nnx.split`.
+    """Takes a model's changes from `add`, and from a hook that it sets on the model's layers.
+
+    Copies of the model that were made earlier, as by `nnx.split`, lack the hook. A step on such a
+    copy hands its changes over with `collect(model)`.
 
     Under `jax.distributed`, every process calls the constructor, `add`, `observe`, `audit` and
     `reset` together, and only the first has anything to cut. The other methods suit any thread.
@@ -80,7 +83,8 @@ class Capture:
     def add(self, changes: Iterable[Record]) -> None:
         """Takes what a step gathered with `collect`. It does not wait for the step."""
         for record in changes:
-            self._enqueue(record)
+            if record.path in self._layers:
+                self._enqueue(record)
         if self._queued_bytes - self._drained_bytes > _MAX_QUEUED_BYTES:
             self.coalesce()  # Nobody else is keeping up with it.
 

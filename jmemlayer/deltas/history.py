@@ -57,8 +57,8 @@ class History:
             self.broken = "went back to an earlier state"
         elif found > self._reached:
             self.broken = (
-                "has changes that were not captured (create the Streamer before nnx.split, and"
-                " hand over all that collect() gathers)"
+                "has changes that were not captured (run each step in deltas.collect(model), and"
+                " hand over all that it gathers)"
             )
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import PartitionSpec
 
 from jmemlayer.jax_internals.callback import hand_over
-from jmemlayer.layers.table_layer import Change
+from jmemlayer.layers.table_layer import Change, TableLayer, collector, table_layers
 from jmemlayer.table import routing
 from jmemlayer.table.spec import SIZE, WRITES, Placement
 from jmemlayer.table.table import Table
@@ -24,10 +23,6 @@ from jmemlayer.table.table import Table
 # The columns of `Record.words`. BEFORE and AFTER each hold the table's writes and its size.
 SLOT, BEFORE, AFTER, TAG = 0, slice(1, 3), slice(3, 5), 5
 KEY, FEATURES = slice(6, 8), slice(8, None)
-
-_collecting: contextvars.ContextVar[tuple[Any, list[Record]] | None] = contextvars.ContextVar(
-    "collecting", default=None
-)
 
 
 @jax.tree_util.register_dataclass
@@ -41,18 +36,39 @@ class Record:
 
 
 @contextlib.contextmanager
-def collect() -> Iterator[list[Record]]:
+def collect(model: Any = None, tables: Collection[str] | None = None) -> Iterator[list[Record]]:
     """Inside a jitted step, gathers its changes to be returned, in place of a host callback.
 
-    Return the list from the step, and pass it to `Streamer.update` or `Capture.add`. It stays
-    empty if nothing streams the model.
+    Return the list from the step, and pass it to `Streamer.update` or `Capture.add`.
+
+    Args:
+        model: The NNX module that the step changes. Its commits and deletions are gathered even if
+            it was split, or the step compiled, before any `Streamer` existed. Without it, only
+            those of layers that a `Streamer` or a `Capture` has hooked are.
+        tables: The paths of the layers of `model` to gather; by default, all. `Streamer.tables`
+            spares the step the work for tables that are not served.
     """
+    layers = table_layers(model)
+    if unknown := set(tables or ()) - set(layers):
+        raise ValueError(f"the model has no tables {sorted(unknown)}; it has {list(layers)}")
+    paths = {layers[path]: path for path in (layers if tables is None else tables)}
+    trace = get_opaque_trace_state()
     records: list[Record] = []
-    token = _collecting.set((get_opaque_trace_state(), records))
+
+    def gather(layer: TableLayer, change: Change) -> bool:
+        path = layer.on_change.path if isinstance(layer.on_change, Tap) else paths.get(layer)
+        # What an inner scan or jit computes cannot be returned from the outer function.
+        if path is None or get_opaque_trace_state() != trace:
+            return False
+        if change.slots.size:
+            records.append(Record(*_changed_entries(layer.table, change), path))
+        return True
+
+    token = collector.set(gather)
     try:
         yield records
     finally:
-        _collecting.reset(token)
+        collector.reset(token)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -67,17 +83,8 @@ class Tap:
         placement, counters = table.spec.placement, table.arrays[table.spec.counters_name]
         if change is None:
             _call(lambda _: self.note_replaced(self.path), placement, counters)
-            return
-        slots = change.slots.reshape(-1)
-        if not slots.size:
-            return
-        words, rows = _pack(placement, slots, table.take(slots), (change.counters_before, counters))
-        collecting = _collecting.get()
-        # What an inner scan or jit computes cannot be returned from the outer function.
-        if collecting and collecting[0] == get_opaque_trace_state():
-            collecting[1].append(Record(words, rows, self.path))
-        else:
-            _call(self._receive, placement, words, rows)
+        elif change.slots.size:
+            _call(self._receive, placement, *_changed_entries(table, change))
 
     def _receive(self, words: Any, rows: Any) -> None:
         self.enqueue(Record(words, rows, self.path))
@@ -89,6 +96,13 @@ def _call(receive: Callable[..., None], placement: Placement | None, *arrays: Ar
         hand_over(receive, *arrays, mesh=placement.mesh if placement else None)
     else:
         receive(*arrays)
+
+
+def _changed_entries(table: Table, change: Change) -> tuple[Array, Array]:
+    """The words and the rows of a `Record`."""
+    slots = change.slots.reshape(-1)
+    counters = change.counters_before, table.arrays[table.spec.counters_name]
+    return _pack(table.spec.placement, slots, table.take(slots), counters)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import dataclasses
 from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
@@ -61,6 +62,12 @@ class Change(NamedTuple):
 
     slots: Array  # Those that changed, among entries of -1.
     counters_before: Array
+
+
+# Set by `deltas.collect`. It returns whether it took the change, which `on_change` otherwise gets.
+collector: contextvars.ContextVar[Callable[[TableLayer, Change], bool]] = contextvars.ContextVar(
+    "collector", default=lambda layer, change: False
+)
 
 
 class TableLayer(nnx.Module):
@@ -186,7 +193,7 @@ class TableLayer(nnx.Module):
 
     def _changed(self, table: Table, change: Change) -> None:
         self._store(_to_be_returned(table))
-        if self.on_change is not None:
+        if not collector.get()(self, change) and self.on_change is not None:
             self.on_change(self.table, change)
 
     def _store(self, table: Table) -> None:

@@ -51,9 +51,9 @@ class StreamerStats(NamedTuple):
 class Streamer:
     """Keeps the predictors that follow `run` up to date with a model that is being trained.
 
-    Create it after restoring a checkpoint and before `nnx.split`, then call `update` after each
-    step. It opens a new epoch with a snapshot. Under `jax.distributed`, every process makes the
-    same calls at the same steps, and the first one appends.
+    It opens a new epoch with a snapshot; call `update` after each step from then on. A step on a
+    model that was split earlier must return its changes, with `deltas.collect(model)`. Under
+    `jax.distributed`, every process makes the same calls at the same steps, and the first appends.
 
     Args:
         run: A folder that trainer and predictors share. A second streamer on it is refused.
@@ -121,6 +121,11 @@ class Streamer:
             self.snapshot(model)
             self._release = undo.pop_all().close
         atexit.register(self._release)  # A thread that is inside JAX at exit aborts the process.
+
+    @property
+    def tables(self) -> tuple[str, ...]:
+        """The paths of the layers that the scores depend on. Only these are streamed."""
+        return tuple(self._publisher.manifest.tables)
 
     def update(self, model: Any, changes: Iterable[Record] = ()) -> None:
         """Call it after each step, and now and then while idle. It never waits for the log.

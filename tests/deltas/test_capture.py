@@ -72,6 +72,43 @@ def test_deltas_add_up_to_the_tables_under_scan_and_donation(returned):
     assert (capture.cut(), capture.broken) == ([], None)
 
 
+@pytest.mark.parametrize("tables", [None, ["memory"]])
+def test_a_step_that_names_its_model_may_be_compiled_before_the_capture_exists(tables):
+    rng = np.random.default_rng(0)
+    graph, state = nnx.split(Model())
+
+    @jax.jit(donate_argnums=0)
+    def change(state, batch, retired):
+        model = nnx.merge(graph, state)
+        with deltas.collect(model, tables) as changes:
+            step(model, batch)
+            model.memory.delete(retired)
+        return nnx.state(model), changes
+
+    state, changes = change(state, make_batch(rng), jml.int64([0]))
+    assert {record.path for record in changes} == set(tables or table_layers(Model()))
+    model = nnx.merge(graph, state)
+    mirror, capture = Mirror(model), deltas.Capture(model, ["memory"])
+    for _ in range(5):
+        retired = nnx.merge(graph, state).memory.table.items().ids[:1]
+        state, changes = change(state, make_batch(rng), jml.int64(retired))
+        capture.add(changes)
+    model = nnx.merge(graph, state)
+    capture.audit(model)
+    mirror.apply(capture.cut())
+    assert digest([], {"": mirror.tables["memory"]}) == digest([], quantized(model.memory))
+    assert capture.broken is None
+
+
+def test_a_change_that_is_collected_does_not_reach_the_hook_too():
+    model = Model()
+    capture = deltas.Capture(model, ["memory"])
+    with deltas.collect(model) as changes:
+        write(model.memory, [1])
+        write(jml.MemoryLayer(64, 4), [1])  # It is no part of the model.
+    assert ([record.path for record in changes], capture.num_records) == (["memory"], 0)
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_table(axis_type):
     mesh = jax.make_mesh((3,), ("devices",), (axis_type,))
@@ -177,6 +214,8 @@ def test_misuse_is_named():
     capture = deltas.Capture(layer)
     with pytest.raises(RuntimeError, match="already streamed"):
         deltas.Capture(layer)
+    with pytest.raises(ValueError, match="no tables"), deltas.collect(layer, ["items"]):
+        pass
     layer.load(jml.Table.create(128, 4))
     with pytest.raises(ValueError, match="changed its capacity"):
         capture.observe(layer)

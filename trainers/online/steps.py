@@ -1,8 +1,7 @@
 """The jitted training step, and the state that it carries."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -25,6 +24,7 @@ from jmemlayer.trainers.online.model import Model
 
 _RETIRED_PER_CALL = 1024
 DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
+Paths = tuple[str, ...]
 
 
 class TrainState(NamedTuple):
@@ -53,6 +53,7 @@ class Trainer:
         with explaining(f"the optimizer of {harness.name}"):
             optimizer = self._optimizer.init(nnx.state(model, nnx.Param))
         self.state = _unshared(TrainState(variables, optimizer, jnp.zeros((), jnp.uint32)))
+        self.streamed: Paths = ()  # The tables whose changes `take_changes` returns.
         self._changes: list[Any] = []
         layouts: Any = None
         if harness.mesh:
@@ -60,22 +61,14 @@ class Trainer:
             self.state = cluster.replicate_rest(self.state, whole)
             layouts = jax.tree.map(lambda array: array.sharding, self.state), whole
         # The same layouts go in and come out, so each of these is compiled once.
-        jit = functools.partial(jax.jit, donate_argnums=0, out_shardings=layouts)
+        jit = functools.partial(jax.jit, donate_argnums=0, static_argnums=1, out_shardings=layouts)
         self._steps, self._retire = jit(self._scan), jit(self._delete)
-        self._refresh = jit(self._pool_step, static_argnums=1)
+        self._refresh = jit(self._pool_step, static_argnums=(1, 2))
 
     @property
     def model(self) -> Model:
         """The model as it is now. The next call invalidates its arrays."""
         return nnx.merge(self._graph, self.state.model)
-
-    @contextlib.contextmanager
-    def hooking(self) -> Iterator[Model]:
-        """The model, for a `Streamer` to hook before the first step."""
-        model = self.model
-        yield model
-        self._graph, variables = nnx.split(model)
-        self.state = self.state._replace(model=variables)
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(model, ...)` as a function of the rest, on the model as it is when called."""
@@ -83,7 +76,7 @@ class Trainer:
         return lambda *rest: jax.device_get(run(self.state.model, *rest))
 
     def take_changes(self) -> list[Any]:
-        """What the calls since the last one changed in hooked tables."""
+        """What the calls since the last one changed in the `streamed` tables."""
         changes, self._changes = self._changes, []
         return changes
 
@@ -111,7 +104,7 @@ class Trainer:
         self._call(self._retire, padded, np.arange(_RETIRED_PER_CALL) < len(items))
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        self.state, (result, changes) = function(self.state, *arguments)
+        self.state, (result, changes) = function(self.state, self.streamed, *arguments)
         self._changes += changes
         return result
 
@@ -127,21 +120,21 @@ class Trainer:
         batches = batches._replace(items=halves(batches.items), users=halves(batches.users))
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(columns, x), batches)
 
-    def _scan(self, state: TrainState, batches: StepBatch) -> tuple[TrainState, Any]:
+    def _scan(self, state: TrainState, tables: Paths, batches: StepBatch) -> tuple[TrainState, Any]:
         batches = jax.tree.map(
             lambda x: jnp.concatenate(x, axis=1) if isinstance(x, list) else x,
             batches,
             is_leaf=lambda x: isinstance(x, list),
         )
-        return lax.scan(self._step, state, batches)
+        return lax.scan(lambda state, batch: self._step(state, tables, batch), state, batches)
 
-    def _step(self, state: TrainState, batch: StepBatch) -> tuple[TrainState, Any]:
+    def _step(self, state: TrainState, tables: Paths, batch: StepBatch) -> tuple[TrainState, Any]:
         harness, model = self.harness, nnx.merge(self._graph, state.model)
         before = jax.tree.map(jnp.asarray, (nnx.state(model, DENSE), state.optimizer))
         with jml.as_served():
             served_logits, found = harness.serve(model, batch.inputs)
         key = jax.random.fold_in(jax.random.key(harness.settings.seed), state.step)
-        with deltas.collect() as changes:
+        with deltas.collect(model, tables) as changes:
             differentiate = jml.value_and_grad(harness.loss, has_aux=True)
             (_, train_logits), grads = differentiate(model, batch, key)
 
@@ -160,16 +153,18 @@ class Trainer:
         return TrainState(nnx.state(model), optimizer, state.step + active), (output, changes)
 
     def _pool_step(
-        self, state: TrainState, role: Role, batch: TowerBatch
+        self, state: TrainState, tables: Paths, role: Role, batch: TowerBatch
     ) -> tuple[TrainState, Any]:
         model = nnx.merge(self._graph, state.model)
-        with deltas.collect() as changes:
+        with deltas.collect(model, tables) as changes:
             jml.committing(self.harness.cache)(model, role, batch)
         return state._replace(model=nnx.state(model)), (_lost(model), changes)
 
-    def _delete(self, state: TrainState, ids: jml.Int64, mask: Array) -> tuple[TrainState, Any]:
+    def _delete(
+        self, state: TrainState, tables: Paths, ids: jml.Int64, mask: Array
+    ) -> tuple[TrainState, Any]:
         model = nnx.merge(self._graph, state.model)
-        with deltas.collect() as changes:
+        with deltas.collect(model, tables) as changes:
             self.harness.retire(model, ids, mask)
         return state._replace(model=nnx.state(model)), (None, changes)
 

@@ -62,12 +62,13 @@ class Learner:
             experiment.model, schema, experiment.settings, None, training.variant
         )
         self.trainer, encoding = Trainer(self.harness), schema.encoding
-        with self.trainer.hooking() as model:
-            self._publisher = serving.Publisher(
-                model, self.harness.published, encoding.example(), per_request=encoding.per_request
-            )
-            self._publisher.write(artifact, self._publisher.freeze(model))
-            self._capture = deltas.Capture(model, self._publisher.manifest.tables)
+        model = self.trainer.model
+        self._publisher = serving.Publisher(
+            model, self.harness.published, encoding.example(), per_request=encoding.per_request
+        )
+        self._publisher.write(artifact, self._publisher.freeze(model))
+        self.trainer.streamed = tuple(self._publisher.manifest.tables)
+        self._capture = deltas.Capture(model, self.trainer.streamed)
         self._batcher = Batcher(
             self.harness.schema,
             items,
