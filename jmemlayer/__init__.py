@@ -34,21 +34,4 @@ if TYPE_CHECKING:
     from jmemlayer.table.table import Table as Table
 
 # Each name loads on first use: `jmemlayer --help` need not wait for JAX, nor a predictor for Flax.
-_EXPORTS = {
-    "jax_internals.audit": ("DroppedWriteError", "TableCopyWarning"),
-    "layers.commit": ("committing", "metrics", "value_and_grad"),
-    "layers.cross_features": ("count_overlap",),
-    "layers.hash_embedding": ("HashEmbedding",),
-    "layers.memory_layer": ("MemoryLayer",),
-    "layers.optimizers": ("rowwise_adagrad",),
-    "layers.table_layer": ("TableState", "as_served"),
-    "storage.checkpoint": ("restore", "save", "save_in_background"),
-    "storage.folders": ("FormatError",),
-    "storage.torchrec": ("from_torchrec",),
-    "table.eviction": ("LRU", "TTL"),
-    "table.ids": ("Int64", "concatenate", "int64"),
-    "table.rehashing": ("resize",),
-    "table.results": ("Items", "Lookup", "Metrics", "WriteReport"),
-    "table.table": ("Table",),
-}
-__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)
+__all__, __getattr__, __dir__ = lazy.exports(__name__)

@@ -20,14 +20,4 @@ if TYPE_CHECKING:
     from jmemlayer.serving.streaming.streamer import Streamer as Streamer
     from jmemlayer.serving.streaming.streamer import StreamerStats as StreamerStats
 
-_EXPORTS = {
-    "artifacts.jagged": ("Jagged",),
-    "artifacts.publishing": ("NonFiniteError", "Publisher", "publish"),
-    "encoding.features": ("Encoding",),
-    "id_rules": ("encode_ids",),
-    "streaming.follower": ("Follower", "FollowerStats", "Replica"),
-    "streaming.live": ("LivePredictor", "Predictor"),
-    "streaming.snapshots": ("RunInUseError",),
-    "streaming.streamer": ("Streamer", "StreamerStats"),
-}
-__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)
+__all__, __getattr__, __dir__ = lazy.exports(__name__)

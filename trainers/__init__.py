@@ -16,11 +16,4 @@ if TYPE_CHECKING:
     from jmemlayer.trainers.online.model import embed_columns as embed_columns
     from jmemlayer.trainers.online.pool import Pool as Pool
 
-_EXPORTS = {
-    "config": ("Settings",),
-    "data.schema": ("Schema",),
-    "online.interface": ("ModelError",),
-    "online.model": ("Model", "Setup", "Side", "Tokens", "as_item_ids", "embed_columns"),
-    "online.pool": ("Pool",),
-}
-__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)
+__all__, __getattr__, __dir__ = lazy.exports(__name__)

@@ -17,11 +17,4 @@ if TYPE_CHECKING:
     from jmemlayer.deltas.patching import Patcher as Patcher
     from jmemlayer.deltas.taps import collect as collect
 
-_EXPORTS = {
-    "capture": ("Capture",),
-    "logs": ("Log", "open_log"),
-    "message": ("Channel", "Delta", "Position", "Rows", "decode", "encode"),
-    "patching": ("Patcher",),
-    "taps": ("collect",),
-}
-__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)
+__all__, __getattr__, __dir__ = lazy.exports(__name__)

@@ -9,5 +9,4 @@ if TYPE_CHECKING:
     from jmemlayer.serving.server.options import Options as Options
     from jmemlayer.serving.server.process import serve as serve
 
-_EXPORTS = {"options": ("OptionError", "Options"), "process": ("serve",)}
-__all__, __getattr__, __dir__ = lazy.exports(__name__, _EXPORTS)
+__all__, __getattr__, __dir__ = lazy.exports(__name__)
