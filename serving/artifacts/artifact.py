@@ -6,7 +6,7 @@ import dataclasses
 import math
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +29,8 @@ SCORE, PORTABLE = "score.jaxexport", "portable.jaxexport"
 ID = "int64"  # The dtype of an `Int64`, which is passed as its words.
 
 
-class Tensor(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Tensor:
     """An input or an output, whose `shape` leaves out the leading axis; or a parameter."""
 
     name: str
@@ -37,33 +38,27 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
     per_request: bool = False
 
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Tensor:
-        name, dtype, shape, per_request = msgspec.convert(
-            [stored[field] for field in cls._fields], cls
-        )
-        return cls(name, jnp.dtype(dtype).name, shape, per_request)
+    def __post_init__(self) -> None:
+        if jnp.dtype(self.dtype).name != self.dtype:
+            raise ValueError(f"{self.dtype!r} is not the name of a dtype")
 
 
-class Read(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Read:
     """One lookup of the model. Its IDs may depend on the lookups of earlier stages."""
 
     table: str
     stage: int
 
 
-class Stream(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Stream:
     """Where a snapshot stands in its run's log."""
 
     position: Position  # It includes every message up to here.
     ahead: bool  # It also has changes that no message had yet.
     log: str  # A URL with no password; or a folder, which may be relative to the run.
     created_at: float  # Unix time.
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Stream:
-        position = Position(*map(int, stored["position"]))
-        return cls(position, bool(stored["ahead"]), str(stored["log"]), float(stored["created_at"]))
 
     def location(self, run: Path) -> str | Path:
         return self.log if logs.is_url(self.log) else run / self.log
@@ -95,32 +90,18 @@ class Manifest:
         return sum(spec.shard_bytes * spec.num_shards for spec in self.tables.values())
 
     def to_json(self) -> dict[str, Any]:
-        def listed(entries: tuple[Any, ...]) -> list[dict[str, Any]]:
-            return [entry._asdict() for entry in entries]
-
-        return {
-            "inputs": listed(self.inputs),
-            "outputs": listed(self.outputs),
-            "returns_dict": self.returns_dict,
-            "parameters": listed(self.parameters),
-            "tables": {path: spec.to_json() for path, spec in self.tables.items()},
-            "reads": listed(self.reads),
-            "encoding": self.encoding,
-            "caches": list(self.caches),
-        }
+        tables = {path: spec.to_json() for path, spec in self.tables.items()}
+        return dataclasses.asdict(dataclasses.replace(self, tables={})) | {"tables": tables}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Manifest:
-        def tensors(key: str) -> tuple[Tensor, ...]:
-            return tuple(map(Tensor.from_json, stored[key]))
-
         manifest = cls(
-            tensors("inputs"),
-            tensors("outputs"),
+            msgspec.convert(stored["inputs"], tuple[Tensor, ...]),
+            msgspec.convert(stored["outputs"], tuple[Tensor, ...]),
             msgspec.convert(stored["returns_dict"], bool),
-            tensors("parameters"),
+            msgspec.convert(stored["parameters"], tuple[Tensor, ...]),
             {path: TableSpec.from_json(spec) for path, spec in stored["tables"].items()},
-            msgspec.convert([Read(**read) for read in stored["reads"]], tuple[Read, ...]),
+            msgspec.convert(stored["reads"], tuple[Read, ...]),
             stored["encoding"],
             msgspec.convert(stored["caches"], tuple[str, ...]),
         )
@@ -141,8 +122,7 @@ class Artifact:
         self.path = self.folder.path
         with folders.reporting_damage(path):
             self.manifest = Manifest.from_json(self.folder.about)
-            stream = self.folder.about.get("stream")
-            self.stream = Stream.from_json(stream) if stream else None
+            self.stream = msgspec.convert(self.folder.about.get("stream"), Stream | None)
             # Early artifacts do not record which jax published them.
             self.jax_version = msgspec.convert(self.folder.about.get("jax"), str | None)
 

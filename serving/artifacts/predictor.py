@@ -98,17 +98,13 @@ class BasePredictor:
         starts = range(0, count, PADDED_SIZES[-1])
         calls = [self._prepare(arrays, i, min(count - i, PADDED_SIZES[-1]), pairs) for i in starts]
         results = self._dispatch(calls)
-        parts = [
-            [
-                (output[:, 0] if pairs else output[0])[: count - i]
-                for output in map(np.asarray, part)
-            ]
-            for i, part in zip(starts, results, strict=True)
-        ]
-        outputs = {
-            name: np.concatenate([np.empty((0, *shape), jnp.dtype(dtype)), *(p[i] for p in parts)])
-            for i, (name, dtype, shape, _) in enumerate(self.manifest.outputs)
-        }
+        outputs = {}
+        for index, tensor in enumerate(self.manifest.outputs):
+            parts = [np.empty((0, *tensor.shape), jnp.dtype(tensor.dtype))]
+            for start, result in zip(starts, results, strict=True):
+                padded = np.asarray(result[index])
+                parts.append((padded[:, 0] if pairs else padded[0])[: count - start])
+            outputs[tensor.name] = np.concatenate(parts)
         return outputs if self.manifest.returns_dict else outputs["scores"]
 
     __call__ = predict

@@ -118,7 +118,7 @@ class Publisher:
         for index, table in enumerate(frozen.tables.values()):
             arrays |= {artifact.table_key(index, k): v for k, v in table.arrays.items()}
             blocks |= {artifact.table_key(index, k): v for k, v in table.spec.block_rows.items()}
-        about = self.manifest.to_json() | {"stream": stream and stream._asdict()}
+        about = self.manifest.to_json() | {"stream": stream and dataclasses.asdict(stream)}
         about["jax"] = jax.__version__
         folders.write(path, artifact.FORMAT, artifact.VERSION, about, arrays, blocks, self._files)
 

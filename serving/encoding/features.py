@@ -183,17 +183,7 @@ class Encoding:
         return self.encode({self.user: [0], self.item: [0, 1]})
 
     def to_json(self) -> dict[str, Any]:
-        def listed(features: tuple[Feature, ...]) -> list[dict[str, Any]]:
-            return [dataclasses.asdict(f) | {"edges": list(f.edges)} for f in features]
-
-        return {
-            "format_version": FORMAT_VERSION,
-            "user": self.user,
-            "item": self.item,
-            "context": listed(self.context),
-            "always_on": listed(self.always_on),
-            "labels": list(self.labels),
-        }
+        return {"format_version": FORMAT_VERSION, **dataclasses.asdict(self)}
 
     @classmethod
     def from_json(cls, obj: Any) -> Self:
