@@ -23,40 +23,20 @@ _CELLS_PER_KEY = 4
 
 
 def probe(
-    tags: Array,
-    keys: Array,
-    query_tags: Array,
-    query_keys: Array,
-    homes: Array,
-    *,
-    bucket_size: int,
-    max_probe: int,
+    tags: Array, keys: Array, query_tags: Array, query_keys: Array, homes: Array, **window: int
 ) -> Array:
     _expect(query_tags, jnp.uint32, len(query_keys))
     _expect(homes, jnp.int32, len(query_keys))
-    return _search(
-        handlers.probe,
-        ShapeDtypeStruct(homes.shape, jnp.int32),
-        0,
-        tags,
-        keys,
-        query_keys,
-        query_tags,
-        homes,
-        bucket_size=bucket_size,
-        max_probe=max_probe,
-    )
+    slots = ShapeDtypeStruct(homes.shape, jnp.int32)
+    return _search(handlers.probe, slots, 0, tags, keys, query_keys, query_tags, homes, **window)
 
 
-def locate(
-    tags: Array, keys: Array, query_keys: Array, *, bucket_size: int, max_probe: int
-) -> list[Array]:
+def locate(tags: Array, keys: Array, query_keys: Array, **window: int) -> list[Array]:
     """The hash and `probe` fused, for a whole table: the slots, the hits, the homes and the tags.
 
     It leaves XLA no arithmetic, and XLA runs such a program on the calling thread. The hand-over
     to another thread would take longer than 2,000 lookups.
     """
-    window = {"bucket_size": bucket_size, "max_probe": max_probe}
     return _search(handlers.locate, _located(query_keys), 0, tags, keys, query_keys, **window)
 
 
@@ -70,13 +50,12 @@ def locate_dequantized(
     return _search(body, results, cost, tags, keys, query_keys, codes, scales, **window)
 
 
-def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> tuple[Array, Array]:
+def oldest(stamps: Array, homes: Array, **window: int) -> list[Array]:
     _expect(stamps, jnp.uint32, len(stamps))
     _expect(homes, jnp.int32, len(homes))
     results = ShapeDtypeStruct(homes.shape, jnp.int32), ShapeDtypeStruct(homes.shape, jnp.uint32)
-    plan = len(homes), _PADDED_NANOSECONDS, *_window(stamps, bucket_size, max_probe)
-    slots, lowest = _call(handlers.oldest, plan, results, stamps, homes)
-    return slots, lowest
+    plan = len(homes), _PADDED_NANOSECONDS, *_window(stamps, **window)
+    return _call(handlers.oldest, plan, results, stamps, homes)
 
 
 def gather(column: Array, slots: Array) -> Array:
