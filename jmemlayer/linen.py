@@ -49,11 +49,8 @@ class _TableModule(nn.Module):
     @nn.nowrap
     def _declare(self, create: Callable[..., Any], **renamed: Any) -> Any:
         """The variable that holds the NNX layer. `init` creates it from this module's fields."""
-        names = {field.name for field in dataclasses.fields(self)} - {
-            "parent",
-            "name",
-            "read_order",
-        }
+        others = "parent", "name", "read_order"
+        names = (field.name for field in dataclasses.fields(self) if field.name not in others)
         options = {name: getattr(self, name) for name in names} | renamed
         # Unboxing would copy the layer, and the copy would take its writes.
         return self.variable("tables", "layer", lambda: create(**options), unbox=False)

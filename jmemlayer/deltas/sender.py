@@ -1,6 +1,7 @@
 """Cuts deltas at an interval and appends them to a log, on threads of its own."""
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -103,9 +104,8 @@ class Sender:
         with self._cutting:
             try:
                 self.capture.coalesce(wait)
-                deltas = (
-                    [] if (held := bool(self._outbox or self.failure)) else self.capture.cut(wait)
-                )
+                held = bool(self._outbox or self.failure)
+                deltas = [] if held else self.capture.cut(wait)
                 self.failure = self.failure or self.capture.broken
                 self._report_non_finite()
                 if held or self.failure:
@@ -180,11 +180,8 @@ class Sender:
                     del self._chores[key]
 
     def _destroy(self, epoch: int) -> None:
-        log = self._open_log(epoch)
-        try:
+        with contextlib.closing(self._open_log(epoch)) as log:
             log.destroy()
-        finally:
-            log.close()
 
     def _failed(self, error: Exception) -> None:
         self._errors.note(error)

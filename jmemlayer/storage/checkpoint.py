@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jmemlayer.kernels import Implementation
 from jmemlayer.storage import folders, numbered, paths, processes
 from jmemlayer.table import allocation, rehashing
+from jmemlayer.table.geometry import Geometry
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
 
@@ -92,10 +93,7 @@ def restore(
     spec = spec.placed(implementation, mesh, axes)
     allocation.check_fits(spec)
     table = Table(allocation.on_huge_pages(folder.read_arrays(spec.abstract_arrays())), spec)
-    if (
-        capacity is None
-        or spec.geometry.fitting(capacity, spec.geometry.max_probe) == spec.geometry
-    ):
+    if capacity is None or Geometry.fitting(capacity, spec.geometry.max_probe) == spec.geometry:
         return table
     return rehashing.resize(table, capacity, drop_oldest=drop_oldest)
 

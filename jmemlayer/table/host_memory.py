@@ -19,11 +19,10 @@ def _group_limits() -> Iterator[int]:
         r"^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) ", _text(_PROCESS / "mountinfo"), re.M
     )
     for controllers, group in groups:
+        version = "cgroup" if controllers else "cgroup2"
         for root, mount, kind in mounts:
             # A container may have only its own part of the hierarchy mounted.
-            if kind != ("cgroup" if controllers else "cgroup2") or not Path(group).is_relative_to(
-                root
-            ):
+            if kind != version or not Path(group).is_relative_to(root):
                 continue
             below = Path(group).relative_to(root)
             for folder in (Path(mount, each) for each in (below, *below.parents)):

@@ -93,9 +93,8 @@ def _chunks(table: Table, low: int, high: int) -> Iterator[Batch]:
     """The entries whose stamps are in `[low, high)`."""
     size = chunk_size(table.spec)
     for start in range(0, table.capacity, size):
-        yield _chunk(
-            table, _dealt(table, np.arange(start, start + size)), np.array([low, high], np.uint32)
-        )
+        slots = _dealt(table, np.arange(start, start + size))
+        yield _chunk(table, slots, np.array([low, high], np.uint32))
 
 
 @jax.jit
