@@ -27,20 +27,35 @@ _EMPTY, _NULL = pa.scalar(""), pa.scalar(None, pa.string())
 
 
 class CellError(ValueError):
-    """A cell that cannot be read. `row` counts from 0 within the values that were passed."""
+    """A cell that cannot be read. `row` counts from 0 within the values that were passed.
+
+    `rows` are all those with the same fault, which `complaint` states without naming a value.
+    """
 
     def __init__(self, cause: str, row: int, column: str | None = None) -> None:
         super().__init__(f"column {column!r}, row {row + 1}: {cause}" if column else cause)
         self.cause, self.row, self.column = cause, row, column
+        self.rows, self.complaint = np.array([row]), cause
+
+    def at(self, rows: np.ndarray) -> "CellError":
+        """The same error, about these rows of the column from which the values were picked."""
+        error = CellError(self.cause, int(rows[0]), self.column)
+        error.rows, error.complaint = rows, self.complaint
+        return error
 
 
 def refuse(bad: np.ndarray, cells: pa.Array, cause: str) -> None:
     """Raises for the first bad cell, if any. `cause` continues a sentence that its value begins."""
     if bad.any():
-        row = int(bad.argmax())
-        value = cells[row].as_py()
-        shown = "an empty cell" if value in (None, "") else repr(str(value)[:60])
-        raise CellError(f"{shown} {cause}", row)
+        rows = np.flatnonzero(bad)
+        error = CellError(f"{shown(cells[rows[0]].as_py())} {cause}", int(rows[0]))
+        error.rows, error.complaint = rows, cause
+        raise error
+
+
+def shown(value: Any) -> str:
+    """A cell's value as an error names it."""
+    return "an empty cell" if value in (None, "") else repr(str(value)[:60])
 
 
 def flags(condition: pa.Array) -> np.ndarray:

@@ -88,7 +88,7 @@ class Feature:
         try:
             ids, weights = self._tokenize(cells.as_feature_text(distinct.dictionary))
         except CellError as error:
-            raise CellError(error.cause, int((rows == error.row).argmax())) from None
+            raise error.at(np.flatnonzero(np.isin(rows, error.rows))) from None
         return ids[rows], weights[rows]
 
     def unknown(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -112,7 +112,7 @@ class Feature:
         try:
             parsed = parse_ids(members)
         except CellError as error:
-            raise CellError(error.cause, int(rows[error.row])) from None
+            raise error.at(rows[error.rows]) from None
         places = np.arange(len(rows)) - np.searchsorted(rows, rows) if self.length > 1 else 0 * rows
         kept = parsed.present & (places < self.length)
         ids[rows[kept], places[kept]] = parsed.keys[kept] ^ self.salt

@@ -18,6 +18,8 @@ from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.files import BATCH_ROWS, connect, literal_path
 
 _BLOCK_ROWS = 8192
+_EVENTS_PER_STRAY = 100
+_DAY = 86_400 * 10**6
 
 
 class EventLog:
@@ -54,6 +56,21 @@ class EventLog:
 
     def time_at(self, position: int) -> int:
         return int(self.read(position, position + 1).time[0])
+
+    @functools.cached_property
+    def horizon(self) -> int:
+        """The time of the last event, apart from strays such as one dated 2099.
+
+        Strays are among the last hundredth of the events, and follow a gap that is longer than
+        both a tenth of the log's span and a hundred of its mean gaps.
+        """
+        most = min(max(len(self) // _EVENTS_PER_STRAY, 1), BATCH_ROWS)
+        times = self.read(len(self) - most - 1, len(self)).time
+        # The span leaves out as many at its start, where an event may be dated 1970.
+        span = max(int(times[0]) - self.time_at(min(most, len(self) - 1)), 0)
+        longest = span * max(0.1, _EVENTS_PER_STRAY / len(self)) or _DAY
+        gaps = np.flatnonzero(np.diff(times.astype(np.float64)) > longest)
+        return int(times[gaps[0] if len(gaps) else -1])
 
     def close(self) -> None:
         self._file.close()

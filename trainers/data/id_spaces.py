@@ -5,9 +5,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from jmemlayer.serving.encoding import cells
 from jmemlayer.serving.id_rules import required_ids
 from jmemlayer.trainers.data.records import Records
-from jmemlayer.trainers.errors import InputError, located
+from jmemlayer.trainers.errors import BadCellsError, InputError, located
 
 
 class IdSpace:
@@ -19,12 +20,18 @@ class IdSpace:
     def read(self, records: Records) -> np.ndarray:
         with located(records.file, self.column, records.first_row):
             parsed = required_ids(records[self.column])
-        self.signs = self.signs[0] or parsed.has_negative, self.signs[1] or parsed.has_unsigned
+        was_unsigned = self.signs[1]
+        self.signs = self.signs[0] or parsed.has_negative, was_unsigned or parsed.has_unsigned
         if all(self.signs):
-            raise InputError(
-                f"{records.file}: column {self.column!r}: negative IDs and IDs of 2^63 or more may "
-                "be the same 64 bits: write them all signed or all unsigned, in every file"
+            numbers = cells.as_numbers(records[self.column])
+            newcomers = (parsed.keys < 0) & (numbers < 0 if was_unsigned else numbers > 0)
+            cause = (
+                "negative IDs and IDs of 2^63 or more may be the same 64 bits: write them all "
+                "signed or all unsigned, in every file"
             )
+            message = f"{records.file}: column {self.column!r}: {cause}"
+            rows = np.flatnonzero(newcomers)
+            raise BadCellsError(message, self.column, rows, f"is refused, since {cause}")
         return parsed.keys
 
 

@@ -22,7 +22,7 @@ _POLL_REST = 10  # A look at many files is followed by a rest this many times as
 class Reject(NamedTuple):
     source: str
     cause: str
-    record: Any
+    record: Any  # None where a whole file is set aside.
 
 
 class Chunk(NamedTuple):

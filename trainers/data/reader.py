@@ -127,7 +127,7 @@ class Reader:
         validation.check_times(data, log, self._item_parser, item_rows)
         features = {f.name: f for f in item_rows.features if f.name in of_items}
         features |= {f.name: f for f in user_rows.features if f.name in of_users}
-        notes: list[str] = []
+        notes = validation.check_horizon(data, log)
         for name in of_events:
             sample, cells = (
                 known.sample(name, sample_stride(len(known))),
@@ -176,6 +176,7 @@ class Reader:
             return events
 
         taken, self._opening = self._opening or self.events.take(), []
+        self.events.report_missing(taken, [feature.name for feature in features])
         return self.events.sift(taken, parse)
 
     def take_items(self, features: Sequence[Feature]) -> Arrays:
@@ -188,7 +189,11 @@ class Reader:
                 validation.check_lifetimes(records.file, self._item_parser, parsed)
             return parsed
 
-        return joined(list(self.items.sift(self.items.take(), parse))) if self.items else {}
+        taken = self.items.take() if self.items else []
+        if not taken:
+            return {}
+        self.items.report_missing(taken, [feature.name for feature in features])
+        return joined(list(self.items.sift(taken, parse)))
 
     def positions(self) -> dict[str, Any]:
         """Where the followed sources stand after all that was taken, as JSON."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Self, TypeAlias
 
+import numpy as np
 import pyarrow as pa
 
 from jmemlayer.serving.encoding.features import canonical_name
@@ -63,8 +64,8 @@ class Records:
         index = Header(self.file, tuple(self.columns.column_names)).find(name)
         return pa.nulls(len(self), pa.string()) if index is None else self.columns[index]
 
-    def rows(self, start: int, stop: int | None = None) -> Self:
-        return dataclasses.replace(self, columns=self.columns[start:stop])
+    def where(self, kept: np.ndarray) -> Self:
+        return dataclasses.replace(self, columns=self.columns.filter(kept))
 
 
 def among(names: Sequence[str]) -> Wanted:

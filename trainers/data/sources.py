@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
+
 from jmemlayer.serving.encoding.features import canonical_name
 from jmemlayer.trainers.data import files
 from jmemlayer.trainers.data.loaders import Chunk, Loader, iterate
@@ -14,7 +16,7 @@ from jmemlayer.trainers.data.python_sources import as_batches, elements_of
 from jmemlayer.trainers.data.records import Header, Records, Wanted
 from jmemlayer.trainers.data.rejects import Rejects
 from jmemlayer.trainers.data.tail import Tail
-from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.errors import BadCellsError, InputError
 
 _INDEX_COLUMNS = ("", "unnamed:_0", "_index_level_0_")  # As pandas writes them.
 _OPENING_SECONDS = 1.0  # How long a followed Python source gets for its first records.
@@ -119,8 +121,10 @@ class FollowedSource(Source):
         # The columns that the flags name, and that it has yet to show.
         self.expected = [] if position else list(required)
         self._seen = 0
-        # The errors of its first records, until one is good.
-        self._first_errors: list[InputError] | None = None if position else []
+        # Until a record is good, the number that were not.
+        self._bad_start: int | None = None if position else 0
+        # By column: the records since it last showed, and how many are worth a warning.
+        self._absences: dict[str, tuple[int, int]] = {}
         super().__init__(given, role, required, wanted)
 
     def opening(self, rows: float = 0, wait_for_columns: bool = False) -> list[Records]:
@@ -150,8 +154,8 @@ class FollowedSource(Source):
         if not self.is_files:
             taken = [Records.of(self.path, columns) for columns in as_batches(self.path, taken)]
         for chunk in chunks:
-            self._following.rejects.add(chunk.rejects)
             self.position = chunk.position
+        self._following.rejects.add([reject for chunk in chunks for reject in chunk.rejects])
         for records in taken:
             self._show(records.header)
             self._seen += _TELLING_RECORDS if records.header.complete else len(records)
@@ -164,22 +168,49 @@ class FollowedSource(Source):
         if self._seen >= _TELLING_RECORDS or (self._seen and self.loader.ended):
             Header(self.path, tuple(self.names)).require(self.expected)
 
+    def report_missing(self, stream: Iterable[Records], names: Sequence[str]) -> None:
+        """Warns of a column that no longer comes, as when it is renamed upstream.
+
+        JSON may leave a key out, so each warning that proves false makes the next ten times slower.
+        """
+        for records, name in itertools.product(filter(len, stream), names):
+            header = records.header
+            before, limit = self._absences.get(name, (0, _TELLING_RECORDS))
+            if canonical_name(name) in map(canonical_name, header.names):
+                self._absences[name] = 0, limit * 10 if before >= limit else limit
+                continue
+            absent = before + (limit if header.complete else len(records))
+            self._absences[name] = absent, limit
+            if before < limit <= absent and name not in self.expected:
+                shown = ", ".join(repr(each[:40]) for each in header.names[:40])
+                self._following.rejects.warn(
+                    records.file,
+                    f"column {name!r} no longer comes, so it is taken to be empty. If it was "
+                    f"renamed, give it its name back. The columns are now {shown}",
+                )
+
     def sift(
         self, stream: Iterable[Records], parse: Callable[[Records], Parsed]
     ) -> Iterator[Parsed]:
-        """Parses all but the bad rows, which halving finds."""
-        for records in filter(len, stream):
-            try:
-                parsed = parse(records)
-            except InputError as error:
-                if (half := len(records) // 2) == 0:
-                    self._reject(records, error)
-                    continue
-            else:
-                self._first_errors = None
+        """Parses all but the bad rows. Each kind of fault costs one more try."""
+        for records in stream:
+            places, parsed = np.arange(len(records)), None
+            left, last_error = records, None
+            while len(left) and parsed is None:
+                try:
+                    parsed = parse(left)
+                except InputError as error:
+                    bad = np.zeros(len(left), bool)
+                    bad[error.rows if isinstance(error, BadCellsError) else slice(None)] = True
+                    self._following.rejects.add_rows(left.where(bad), error)
+                    left, places, last_error = left.where(~bad), places[~bad], error
+            if self._bad_start is not None:
+                self._bad_start += int(places[0]) if len(left) else len(records)
+                if last_error and self._bad_start >= _TELLING_RECORDS:
+                    raise last_error
+                self._bad_start = None if len(left) else self._bad_start
+            if parsed is not None:
                 yield parsed
-                continue
-            yield from self.sift([records.rows(0, half), records.rows(half)], parse)
 
     def close(self) -> None:
         self.loader.close(wait=self.is_files)
@@ -193,10 +224,3 @@ class FollowedSource(Source):
         else:
             chunks = iterate(given, self.path, self.position)
         self.loader = Loader(iter(chunks), self._following.changed)
-
-    def _reject(self, row: Records, error: InputError) -> None:
-        if self._first_errors is not None:
-            self._first_errors.append(error)
-            if len(self._first_errors) == _TELLING_RECORDS:
-                raise self._first_errors[0] from None
-        self._following.rejects.add_row(row, error)

@@ -30,10 +30,13 @@ class TimeColumn:
     def __init__(self, name: str | None, default: int | None = None) -> None:
         self.name, self._default = name, default
         self._unit: int | None = None
+        self._has_one_unit = True
 
     def read(self, records: Records) -> np.ndarray:
         if not records.first_row:  # Each file keeps to one unit, but files may differ.
             self._unit = None
+        # A followed file has no first row to go by, and one odd cell must not condemn the rest.
+        self._has_one_unit = records.first_row is not None
         times = np.full(len(records), self._default or 0)
         if self.name is None:
             return times
@@ -45,7 +48,7 @@ class TimeColumn:
             try:
                 times[rows] = self._read(column.take(rows))
             except cells.CellError as error:
-                raise cells.CellError(error.cause, int(rows[error.row])) from None
+                raise error.at(rows[error.rows]) from None
         return times
 
     def _read(self, column: pa.Array) -> np.ndarray:
@@ -58,18 +61,21 @@ class TimeColumn:
         if numeric.all():
             return times
         text = cells.as_text(column)
-        dates = _from_iso(text)
-        bad = ~numeric & ~(cells.matches(text, _YEAR_FIRST) & cells.flags(dates.is_valid()))
+        dated = cells.matches(text, _YEAR_FIRST)
+        dates = _from_iso(text) if dated.any() else pa.nulls(len(text), pa.int64())
+        bad = ~numeric & ~(dated & cells.flags(dates.is_valid()))
         if bad.any():
-            ambiguous = cells.matches(text, _DAY_AND_MONTH)[bad.argmax()]
-            cause = "may have the day or the month first" if ambiguous else "is not a time"
-            cells.refuse(
-                bad, text, f"{cause}: use Unix time, or ISO 8601 as in 2024-12-31T23:59:00"
-            )
+            ambiguous = cells.matches(text, _DAY_AND_MONTH)
+            first = ambiguous[bad.argmax()]
+            cause = "may have the day or the month first" if first else "is not a time"
+            advice = "use Unix time, or ISO 8601 as in 2024-12-31T23:59:00"
+            cells.refuse(bad & (ambiguous == first), text, f"{cause}: {advice}")
         return np.where(numeric, times, dates.fill_null(0).to_numpy())
 
     def _from_unix(self, numbers: np.ndarray, column: pa.Array) -> np.ndarray:
         units = np.searchsorted(_UNIT_LIMITS, np.abs(numbers), side="right")
+        if not self._has_one_unit:
+            return np.rint(numbers * _MICROSECONDS[units]).astype(np.int64)
         telling = numbers != 0
         if self._unit is None and telling.any():
             self._unit = int(units[telling.argmax()])

@@ -11,7 +11,7 @@ from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.records import Records, among
 from jmemlayer.trainers.data.sources import FollowedSource, Source
-from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.errors import BadCellsError, InputError
 
 _TOTAL = r"(?i)^((grand |sub)?totals?|sum|summe|gesamt):?$"
 _FIRST_DATE = 10**14  # In 1973.
@@ -44,25 +44,40 @@ def refuse_totals(records: Records, key: str) -> None:
     """A spreadsheet's row of totals would be one more item, and would shift the numbers' bins."""
     last = cells.as_text(records[key][-1:])
     if cells.matches(last, _TOTAL).any():
-        raise InputError(
-            f"{records.file}: column {key!r}: the row {last[0].as_py()!r} looks like a row of"
-            " totals: remove it; or, if that is an ID, move it up"
-        )
+        cause = "looks like a row of totals: remove it; or, if that is an ID, move it up"
+        message = f"{records.file}: column {key!r}: the row {last[0].as_py()!r} {cause}"
+        rows = np.flatnonzero(cells.matches(cells.as_text(records[key]), _TOTAL))
+        raise BadCellsError(message, key, rows, cause)
 
 
 def check_times(data: Data, log: EventLog, parser: CatalogueParser, items: Catalogue) -> None:
     """Refuses days since 1900, as a spreadsheet may save dates. They would pass for seconds."""
     span = np.array([log.time_at(at) for at in (0, len(log) - 1) if len(log)], np.int64)
     if _are_day_numbers(span).all():
-        _refuse_day_numbers(f"{data.events}: column {data.time!r}", span)
+        _refuse_day_numbers(data.events, data.time, span)
     # A finite log's times may count steps, and be any number. A followed run has the real clock.
     if data.follow or span[0] > _FIRST_DATE:
         check_lifetimes(data.items, parser, items.records())
 
 
+def check_horizon(data: Data, log: EventLog) -> list[str]:
+    """Notes the events whose times are too late to be believed."""
+    if data.follow or not (data.item_time or data.retire_time):
+        return []
+    if log.time_at(len(log) - 1) == log.horizon:
+        return []
+    last, horizon = (
+        np.datetime64(time // 10**6, "s") for time in (log.time_at(len(log) - 1), log.horizon)
+    )
+    return [
+        f"{data.events}: column {data.time!r}: a few times, up to {last}, are far later than the "
+        f"rest. Those events are trained on, but items arrive and retire only up to {horizon}."
+    ]
+
+
 def check_lifetimes(place: object, parser: CatalogueParser, parsed: Arrays) -> None:
     for time, key in zip(parser.times, ("arrival", "retirement"), strict=True):
-        _refuse_day_numbers(f"{place}: column {time.name!r}", parsed[key])
+        _refuse_day_numbers(place, str(time.name), parsed[key])
 
 
 def check_overlap(source: Source, column: str, seen: int, unlisted: int) -> list[str]:
@@ -77,9 +92,11 @@ def _are_day_numbers(times: np.ndarray) -> np.ndarray:
     return (times >= _SPREADSHEET_DAYS[0] * 10**6) & (times < _SPREADSHEET_DAYS[1] * 10**6)
 
 
-def _refuse_day_numbers(place: str, times: np.ndarray) -> None:
-    for time in times[_are_day_numbers(times)][:1]:
-        raise InputError(
-            f"{place}: times such as {time / 1e6:g} may be a spreadsheet's days since 1900: use"
-            " Unix time, or ISO 8601 as in 2024-12-31T23:59:00"
+def _refuse_day_numbers(place: object, column: str, times: np.ndarray) -> None:
+    if len(rows := np.flatnonzero(_are_day_numbers(times))):
+        cause = (
+            "may be a spreadsheet's days since 1900: use Unix time, or ISO 8601 as in "
+            "2024-12-31T23:59:00"
         )
+        message = f"{place}: column {column!r}: times such as {times[rows[0]] / 1e6:g} {cause}"
+        raise BadCellsError(message, column, rows, cause)

@@ -1,5 +1,6 @@
 """What decides when records reach the training loop, and the clocks of finite and followed logs."""
 
+import dataclasses
 import enum
 from typing import NamedTuple, Protocol
 
@@ -49,7 +50,8 @@ class LogClock:
     def __init__(self, log: EventLog, batch_size: int, state: Arrays) -> None:
         self.steps_per_call = max(1, min(EVENTS_PER_CALL, len(log)) // batch_size)
         self._position, self._length = int(state.get("position", 0)), len(log)
-        self.now, self.ended = log.time_at(max(self._position - 1, 0)), self._position >= len(log)
+        self._horizon, self.ended = log.horizon, self._position >= len(log)
+        self.now = min(log.time_at(max(self._position - 1, 0)), self._horizon)
         size = self.steps_per_call * batch_size
         starts = grain.MapDataset.source(range(self._position, len(log), size))
         blocks = starts.map(lambda start: log.read(start, start + size))
@@ -57,6 +59,7 @@ class LogClock:
 
     def take(self, backlog: Backlog) -> Arrivals:
         events = next(self._blocks)
+        events = dataclasses.replace(events, time=np.minimum(events.time, self._horizon))
         self._position += len(events)
         self.now, self.ended = int(events.time[-1]), self._position >= self._length
         return Arrivals(events, {})

@@ -17,14 +17,14 @@ from jmemlayer.serving import Encoding
 from jmemlayer.storage import processes
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data.catalogue import Catalogue
-from jmemlayer.trainers.data.events import Events
+from jmemlayer.trainers.data.events import EventParser, Events
 from jmemlayer.trainers.data.schema import Capacities, Schema
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.online import identity
 from jmemlayer.trainers.online.batches import Batcher
-from jmemlayer.trainers.online.clocks import Backlog
+from jmemlayer.trainers.online.clocks import Backlog, LogClock
 from jmemlayer.trainers.online.cluster import Share
 from jmemlayer.trainers.online.following import WallClock
 from jmemlayer.trainers.online.run_folder import open_run
@@ -262,3 +262,78 @@ def test_later_items_with_day_numbers_or_totals_are_set_aside(tmp_path):
             file.write("2,45365\n3,2999-01-01\nTotal,\n")
         assert until(clock, lambda arrivals: arrivals.items).items["keys"].tolist() == [3]
     assert clock.rejected == 2
+
+
+def take_users(clock, count):
+    users = []
+    until(clock, lambda arrivals: users.extend(users_of(arrivals)) or len(users) >= count)
+    return users
+
+
+def causes_in(out):
+    lines = (out / "rejected.jsonl").read_text().splitlines()
+    return [json.loads(line)["cause"] for line in lines]
+
+
+def test_a_flood_of_bad_cells_costs_one_try_for_each_kind(tmp_path, monkeypatch, caplog):
+    (log := tmp_path / "log.csv").write_text("u,i,t,y,tab\n-1,1,1,1,a\n")
+    bad = ["{n},1,,1,a", "1,1,1/2/{n:04},1,a", "1,1,1,x{n},a", "1,1,1,1,1.{n}E+18", "{big},1,1,1,a"]
+    tries, parse = [], EventParser.parse
+    settings = dataclasses.replace(SETTINGS, batch_size=512)
+    with live(followed(log), tmp_path / "run", settings=settings) as clock:
+        assert take_users(clock, 1) == [-1]
+        monkeypatch.setattr(EventParser, "parse", lambda *a: tries.append(1) or parse(*a))
+        lines = [line.format(n=n, big=2**63 + n) for n in range(200) for line in bad]
+        # A time in another unit than the rest is no fault of theirs.
+        good = ["0,1,1700000000000,1,a", *(f"{n},1,1700000000,1,a" for n in range(1, 1000))]
+        with log.open("a") as file:
+            file.write("".join(f"{a}\n{b}\n" for a, b in zip(good, lines, strict=True)))
+        assert take_users(clock, 1000) == list(range(1000))
+    causes = causes_in(tmp_path / "run")
+    assert clock.rejected == len(causes) == 1000 and len(tries) <= 2 * (len(bad) + 1)
+    assert any(cause.startswith("column 'y': 'x199' is not 0 or 1") for cause in causes)
+    assert len(caplog.records) == 1 and "set aside" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["1.csv", "1.jsonl"])
+def test_a_column_that_is_renamed_later_is_reported_once(tmp_path, name, caplog):
+    (events := tmp_path / "events").mkdir()
+    (events / "0.csv").write_text(EVENTS)
+    with live(followed(events), tmp_path / "run") as clock:
+        take_users(clock, 1)
+        saved = save(clock)
+    line = "2,1,1,1,a\n" if "csv" in name else '{"u":2,"i":1,"t":1,"y":1,"page":"a"}\n'
+    (events / name).write_text("u,i,t,y,page\n" * ("csv" in name))
+    with live(followed(events), tmp_path / "run", saved) as clock:
+        for _ in range(2):
+            with (events / name).open("a") as file:
+                file.write(line * 24)
+            assert take_users(clock, 24) == [2] * 24
+    (cause,) = causes_in(tmp_path / "run")
+    assert "'tab' no longer comes" in cause and "'page'" in cause and cause in caplog.text
+    assert clock.rejected == 0
+
+
+@pytest.mark.parametrize(
+    ("count", "extra", "believed"),
+    [
+        (17, [4_070_908_800], 0),
+        (400, [0, 4_070_908_800, 4_070_908_801, 9_000_000_000], 0),
+        (400, [1_700_000_000 + 400 * 60 + 86_400], 0),
+        (400, [1_700_000_000 + 420 * 60], 1),
+        (400, [1_800_000_000 + n for n in range(40)], 1),
+    ],
+)
+def test_stray_times_do_not_move_the_clock_of_a_finite_log(tmp_path, count, extra, believed):
+    times = [1_700_000_000 + 60 * n for n in range(count)]
+    events = [RECORDS[0] | {"t": time} for time in times + extra]
+    data = followed(events, items=[{"i": 0, "end": 2_000_000_000}], retire_time="end")
+    with training.read(dataclasses.replace(data, follow=False), SETTINGS) as dataset:
+        seen = []
+        with contextlib.closing(LogClock(dataset.log, 8, {})) as clock:
+            while not clock.ended:
+                seen += clock.take(Backlog.NONE).events.time.tolist()
+        assert dataset.log.time_at(len(events) - 1) == max(extra) * 10**6
+    assert len(seen) == len(events)
+    assert clock.now == max(seen) == (extra if believed else times)[-1] * 10**6
+    assert any("far later" in note for note in dataset.notes) != believed
