@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -46,8 +48,30 @@ def progress_bar() -> Iterator[Progress]:
                 say(f"{stage}...", stderr)
         bar.advance(tasks[stage], done)
 
-    with bar:
+    with bar, _showing_log():
         yield advance
+
+
+@contextlib.contextmanager
+def _showing_log() -> Iterator[None]:
+    """Prints what the library logs, above the bar."""
+
+    class Handler(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            kind = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+            say(f"{time.strftime('%X')} {kind}{record.getMessage()}", stderr)
+
+    logger, handler = logging.getLogger("jmemlayer"), Handler()
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
 
 
 def show_table(header: Sequence[str], rows: Iterable[Iterable[Any]]) -> None:

@@ -72,7 +72,7 @@ AlwaysOn = Annotated[
     list[str] | None, option("COL", "An item feature that scores a cache miss. Repeats.")
 ]
 Users = Annotated[Path | None, option("FILE", "User features.")]
-Capacity = Annotated[int | None, option("N", "Item cache rows [twice the items].")]
+Capacity = Annotated[int | None, option("N", "Item cache rows [as many as it needs].")]
 Dim = Annotated[int | None, option("N", "Width of a cached row [32].")]
 BatchSize = Annotated[int | None, option("N", "Events a step [256].")]
 Config = Annotated[Path | None, option("FILE.toml", "Settings. Flags override it.")]

@@ -62,6 +62,9 @@ def train(
     follow: Annotated[
         bool, typer.Option("--follow", help="Read events and items as they grow, until stopped.")
     ] = False,
+    start_from: Annotated[
+        Path | None, typer.Option("--from", metavar="DIR", help="Go on from this earlier run.")
+    ] = None,
     stream: Annotated[
         str | None, option("URL", "redis://... or a folder for deltas [DIR/log].")
     ] = None,
@@ -92,6 +95,7 @@ def train(
                 out,
                 progress,
                 model=options.model_class(model),
+                start_from=start_from,
                 stream=stream,
                 devices=devices,
             )

@@ -13,6 +13,7 @@ from jmemlayer.trainers.labels import Label
 
 COLUMN_KINDS = (*get_args(Kind), "ignore")
 _PACING = ("timeout", "checkpoint_interval")
+_CAPACITIES = ("capacity", "embedding_capacity")
 _INTEGER_RANGES = {
     "capacity": (1, 2**30),
     "embedding_capacity": (1, 2**30),
@@ -75,7 +76,7 @@ class Data:
 class Settings:
     """The keys of a `--config` file."""
 
-    capacity: int | None = None  # Rows of the item cache. None sizes it from the data.
+    capacity: int | None = None  # Rows of the item cache. With None it fits the data, and grows.
     dim: int = 32
     batch_size: int = 256
     learning_rate: float = 0.003  # Adam, for the dense layers.
@@ -118,7 +119,7 @@ class Settings:
 
     def deciding(self) -> dict[str, Any]:
         """Those that cannot change when a run is resumed."""
-        settings = {k: v for k, v in vars(self).items() if k not in _PACING}
+        settings = {k: v for k, v in vars(self).items() if k not in (*_PACING, *_CAPACITIES)}
         return settings | {"columns": dict(self.columns)}
 
     def kind_of(self, column: str) -> str | None:

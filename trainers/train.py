@@ -3,41 +3,35 @@
 import contextlib
 import dataclasses
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
 
-from jmemlayer import serving
 from jmemlayer.deltas import logs
 from jmemlayer.storage import paths, processes
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data import sizing
 from jmemlayer.trainers.data.reader import Dataset, Reader
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.online import checkpoints, cluster, identity, interface
+from jmemlayer.trainers.online import cluster, growth, identity, interface
 from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.clocks import LogClock
 from jmemlayer.trainers.online.following import WallClock
 from jmemlayer.trainers.online.harness import Harness
-from jmemlayer.trainers.online.loop import Loop
-from jmemlayer.trainers.online.metrics import Scorecard, Tally
+from jmemlayer.trainers.online.metrics import Tally
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.online.run_folder import RunFolder, open_run
-from jmemlayer.trainers.online.state import prefixed, under
+from jmemlayer.trainers.online.running import Run
+from jmemlayer.trainers.online.state import under
 from jmemlayer.trainers.online.steps import Trainer
 from jmemlayer.trainers.online.stopping import deferring_signals
 from jmemlayer.trainers.ranker.model import Ranker
 
 # Called with a stage's name, the units just finished, and its total where that is known.
 Progress: TypeAlias = Callable[[str, int, int | None], None]
-
-# A finite log is read flat out, and then rewrites the same rows many times between deltas.
-_FINITE_LOG_INTERVAL = 0.4
-_METRICS_SECONDS = 2.0
-_CHECKPOINT_REST = 10  # Checkpoints are this many times their duration apart, at least.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,6 +59,7 @@ def train(
     progress: Progress = quiet,
     *,
     model: type[Model] | None = None,
+    start_from: str | Path | None = None,
     stream: str | Path | None = None,
     devices: int | None = None,
     stop: threading.Event | None = None,
@@ -76,6 +71,7 @@ def train(
         out: The run's folder, which predictors can follow from the start.
         progress: Is told of each stage.
         model: Your subclass of `Model`. By default, the reference ranker.
+        start_from: Another run, from whose last checkpoint this one goes on. It is not changed.
         stream: Where deltas go: a `redis://` URL or a folder. By default, `out/log`.
         devices: How many of each process's devices to use. By default, all.
         stop: Setting it saves the run and returns, with `metrics["finished"]` false.
@@ -84,63 +80,61 @@ def train(
     _check_places(data, out, stream)
     mesh, flags = cluster.make_mesh(devices), identity.of_flags(data, settings, model)
     with contextlib.ExitStack() as stack:
-        run = stack.enter_context(open_run(Path(out)))
-        run.check(flags)
-        saved = checkpoints.Checkpoint.newest(run)
-        log = _open_log(data, settings, run, saved, stack, stop, progress)
-        run.check(log.identity)
-        clock, harness = log.clock, Harness(model_class, log.dataset.schema, settings, mesh)
-        trainer = Trainer(harness)
-        shapes = identity.of_model(trainer.model) if model else {}
-        run.check(shapes)
+        folder = stack.enter_context(open_run(Path(out)))
+        folder.check(flags)
+        saved = Checkpoint.newest(folder.checkpoints)
+        if saved is None:
+            folder.refuse_fresh_start()
+        parent = _last_checkpoint(start_from, data) if start_from and not saved else None
+        log = _open_log(data, settings, folder, saved, parent, stack, stop, progress)
+        folder.check(log.identity)
+        schema = log.dataset.schema.with_capacities(settings.capacity, settings.embedding_capacity)
+        trainer = Trainer(harness := Harness(model_class, schema, settings, mesh))
+        shapes, built = identity.of_model(trainer.model) if model else {}, trainer.capacities
+        folder.check(shapes)
         batcher = Batcher(
             harness.schema,
             log.dataset.items,
             log.dataset.users,
             settings.batch_size,
-            clock.now,
+            log.clock.now,
             growing=data.follow and data.items is not None,
             share=cluster.share_of(mesh),
         )
-        tally = Tally(Scorecard(harness.schema.encoding.labels, start=(log.total or 0) // 2))
+        tally, notes = Tally(schema.encoding.labels, start=(log.total or 0) // 2), []
         if saved:
             saved.restore(trainer)
             batcher.set_state(under("batcher", saved.progress))
             tally.set_state(under("tally", saved.progress))
-        processes.from_first(lambda: run.begin(flags | log.identity | shapes))
-        run.check(flags | log.identity | shapes)  # The others must have what the first has.
+        elif parent and (fresh := parent.hand_down(trainer)):
+            notes.append(f"These have new shapes, so they and the optimizer start afresh: {fresh}")
+        if saved or parent:
+            growth.after_restoring(trainer, built, new_data=not saved)
+        processes.from_first(lambda: folder.begin(flags | log.identity | shapes))
+        folder.check(flags | log.identity | shapes)  # The others must have what the first has.
 
         caught = stack.enter_context(deferring_signals())
-        streamer = _start_streaming(trainer, run, stream, data.follow)
-        stack.callback(streamer.abort)
-        if data.follow:  # Nothing that arrives should wait for the compiler.
-            trainer.compile(batcher.without_pools(), retiring=data.retire_time is not None)
         stage = "Following" if data.follow else "Training"
-        progress(stage, tally.scorecard.events, log.total)
-        loop = Loop(
-            clock,
+        run = Run(
+            data,
+            folder,
+            stream,
+            log.clock,
             batcher,
             trainer,
             tally,
-            publish=lambda changes: streamer.update(lambda: trainer.state.model, changes),
-            on_events=lambda predicted: progress(stage, len(predicted.found), log.total),
+            lambda events: progress(stage, events, log.total),
         )
-
-        def metrics(finished: bool = False) -> dict[str, Any]:
-            figures = tally.to_json(has_pool=data.items is not None)
-            return figures | {"finished": finished, "rejected_records": clock.rejected}
-
-        finished = _run(loop, clock, run, metrics, lambda: stop.is_set() or bool(caught.number))
+        stack.callback(run.close)
+        run.start(resumed=saved is not None)
+        progress(stage, tally.scorecard.events, log.total)
+        finished = run.train(lambda: stop.is_set() or bool(caught.number))
         progress("Publishing", 0, 1)
+        run.end(finished)
         if finished:
-            loop.cache_everything()
-        streamer.close(trainer.state.model)
-        if finished or data.follow:
-            processes.from_first(lambda: run.write_metrics(metrics(finished)))
-        if finished:
-            processes.from_first(run.finish)
+            processes.from_first(folder.finish)
         progress("Publishing", 1, 1)
-        result = Result(metrics(finished), tuple(_notes(data, log, loop, run, streamer)))
+        result = Result(run.metrics(finished), (*notes, *_notes(data, log, run, folder)))
     if caught.number is not None:
         raise Interrupted(caught.number, result)
     return result
@@ -158,29 +152,29 @@ class _OpenLog:
     dataset: Dataset
     identity: dict[str, Any]  # Of the data, as far as it is fixed.
     total: int | None = None  # The number of events, if it is known.
-    advice: str = "Raise --capacity in the next run."  # For an item cache that was too small.
+    advice: str = (
+        "Resume with a higher --capacity, or with none."  # For an item cache that was too small.
+    )
 
 
 def _open_log(
     data: Data,
     settings: Settings,
-    run: RunFolder,
-    saved: checkpoints.Checkpoint | None,
+    folder: RunFolder,
+    saved: Checkpoint | None,
+    parent: Checkpoint | None,
     stack: contextlib.ExitStack,
     stop: threading.Event,
     progress: Progress,
 ) -> _OpenLog:
-    (scratch := run.scratch / str(jax.process_index())).mkdir()
+    (scratch := folder.scratch / str(jax.process_index())).mkdir()
     state = under("supply", saved.progress) if saved else {}
+    earlier = checkpoint.schema if (checkpoint := saved or parent) else None
     if data.follow:
-        schema = saved.schema if saved else None
-        live = WallClock(data, settings, scratch, run.rejected, schema, state, stack, stop)
+        live = WallClock(data, settings, scratch, folder.rejected, earlier, state, stack, stop)
         return _OpenLog(live, live.dataset, identity.of_data(live.dataset))
     reader = Reader(data, settings, scratch, stack)
-    dataset = reader.fit(lambda rows: progress("Reading", rows, None))
-    if saved:  # The rules for sizing tables may have changed since it was written.
-        sized = dataclasses.replace(dataset.schema, capacities=saved.schema.capacities)
-        dataset = dataclasses.replace(dataset, schema=sized)
+    dataset = reader.fit(lambda rows: progress("Reading", rows, None), earlier=earlier)
     clock = stack.enter_context(
         contextlib.closing(LogClock(reader.log, settings.batch_size, state))
     )
@@ -189,36 +183,15 @@ def _open_log(
     return _OpenLog(clock, dataset, identity.of_data(dataset, reader.log), len(reader.log), advice)
 
 
-def _run(
-    loop: Loop,
-    clock: LogClock | WallClock,
-    run: RunFolder,
-    metrics: Callable[[], dict[str, Any]],
-    stopping: Callable[[], bool],
-) -> bool:
-    """Trains until the events end, and returns True; or until `stopping`, and saves."""
-    interval, unsaved = loop.trainer.harness.settings.checkpoint_interval, False
-    save_at, report_at = time.monotonic() + interval, 0.0
-    while not loop.ended:
-        unsaved |= loop.turn() is not None
-        if clock.live and processes.is_first() and time.monotonic() >= report_at:
-            run.write_metrics(metrics())
-            report_at = time.monotonic() + _METRICS_SECONDS
-        stop, due = processes.anywhere(stopping(), unsaved and time.monotonic() >= save_at)
-        if stop or due:
-            loop.settle()
-            started = time.monotonic()
-            progress = (
-                prefixed("supply", clock.get_state())
-                | prefixed("batcher", loop.batcher.get_state())
-                | prefixed("tally", loop.tally.get_state())
-            )
-            checkpoints.save(run, loop.trainer, progress)
-            now, unsaved = time.monotonic(), False
-            save_at = now + max(interval, _CHECKPOINT_REST * (now - started))
-        if stop:
-            return False
-    return True
+def _last_checkpoint(run: str | Path, data: Data) -> Checkpoint:
+    folder = RunFolder(paths.local(run))
+    found = Checkpoint.newest(folder.last_checkpoint) or Checkpoint.newest(folder.checkpoints)
+    if found is None:
+        raise InputError(f"{run}: holds no checkpoint. --from takes the --out of an earlier train")
+    before, now = found.schema.encoding.labels, tuple(label.name for label in data.labels)
+    if before != now:
+        raise InputError(f"{run} has the labels {list(before)}, and --from needs the same in order")
+    return found
 
 
 def _check_places(data: Data, out: str | Path, stream: str | Path | None) -> None:
@@ -233,32 +206,12 @@ def _check_places(data: Data, out: str | Path, stream: str | Path | None) -> Non
             raise InputError(f"{out}: is inside {source}, so it would be read as data")
 
 
-def _start_streaming(
-    trainer: Trainer, run: RunFolder, stream: str | Path | None, followed: bool
-) -> serving.Streamer:
-    encoding = trainer.harness.schema.encoding
-    pacing: dict[str, Any] = {} if followed else {"interval": _FINITE_LOG_INTERVAL}
-    streamer = serving.Streamer(
-        run.root,
-        trainer.model,
-        trainer.harness.published,
-        encoding.example(),
-        per_request=encoding.per_request,
-        encoding=encoding,
-        stream=stream,
-        **pacing,
-    )
-    trainer.streamed = streamer.tables
-    return streamer
-
-
-def _notes(
-    data: Data, log: _OpenLog, loop: Loop, run: RunFolder, streamer: serving.Streamer
-) -> Iterator[str]:
+def _notes(data: Data, log: _OpenLog, run: Run, folder: RunFolder) -> Iterator[str]:
+    loop = run.loop
     yield from log.dataset.notes
     yield from loop.trainer.harness.notes
     if log.clock.rejected:
-        yield f"{log.clock.rejected:,} bad records were set aside in {run.rejected}."
+        yield f"{log.clock.rejected:,} bad records were set aside in {folder.rejected}."
     if data.follow and data.items is not None and loop.batcher.met_listed_item is False:
         yield f"Column {data.item!r} of the items matched none of the events."
     for table, count in loop.tally.lost.items():
@@ -272,8 +225,9 @@ def _notes(
                 f"The table {table} was too small: it evicted or refused {count:,} rows. "
                 "Set embedding_capacity in --config, or the capacity that your model gives it."
             )
-    if (stats := streamer.stats()).errors:
-        yield f"Streaming met {stats.errors:,} errors. The last: {stats.last_error}"
+    errors, last = run.streaming_errors()
+    if errors:
+        yield f"Streaming met {errors:,} errors. The last: {last}"
     figures = loop.tally.scorecard.to_json()
     for name, label in figures["labels"].items():
         if label["served_ne"] is None and figures["evaluated_events"]:

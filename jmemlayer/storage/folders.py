@@ -165,11 +165,29 @@ class Folder:
                 self._verify(name, crc == sums[(rows.start + start) // size])
         return array
 
+    def verify(self) -> None:
+        """Reads every array, a part at a time, and raises if any is damaged."""
+        with reporting_damage(self.path):
+            for name, array in self._stored.items():
+                size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
+                if size is None:
+                    self._verify(name, [_crc_of_array(array.read().result())] == sums)
+                    continue
+                rows = size * max(
+                    1, _CHUNK_BYTES * len(sums) // (array.size * array.dtype.numpy_dtype.itemsize)
+                )
+                for start in range(0, array.shape[0], rows):
+                    self.read_blocks(name, range(start, min(start + rows, array.shape[0])))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        with reporting_damage(self.path):
+            return {name: array.shape for name, array in self._stored.items()}
+
     @property
     def most_rows(self) -> int:
         """Of any array. It bounds what a reader should allocate on the manifest's word."""
-        with reporting_damage(self.path):
-            return max((array.shape[0] for array in self._stored.values() if array.ndim), default=0)
+        return max((shape[0] for shape in self.shapes.values() if shape), default=0)
 
     @functools.cached_property
     def _stored(self) -> dict[str, Any]:

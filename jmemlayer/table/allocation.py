@@ -49,16 +49,25 @@ def on_huge_pages(arrays: dict[str, Array]) -> dict[str, Array]:
 
 def check_fits(spec: TableSpec) -> None:
     """Refuses a table larger than its memory, which on a CPU would get the process killed."""
-    devices = spec.placement.mesh.local_devices if spec.placement else [first_device(None)]
-    needed, place = spec.shard_bytes, str(devices[0])
-    if devices[0].platform == "cpu":
-        needed, place = needed * len(devices), "this host"
-        limit = host_memory.limit()
-    else:
-        limit = (devices[0].memory_stats() or {}).get("bytes_limit", needed)
+    needed, limit, place = _memory(spec)
     if needed > limit:
         raise MemoryError(
             f"a table of {spec.geometry.capacity:,} rows of dim {spec.dim} needs {needed:,} bytes"
             f" on {place}, which has {limit:,}. Use a lower capacity, bfloat16, or mesh= with more"
             f" than {spec.num_shards if spec.placement else jax.local_device_count()} devices."
         )
+
+
+def share_of_memory(spec: TableSpec) -> float:
+    """How much of each device's memory the table takes."""
+    needed, limit, _ = _memory(spec)
+    return needed / limit
+
+
+def _memory(spec: TableSpec) -> tuple[int, int, str]:
+    """The bytes that the table needs in one place, those that the place has, and its name."""
+    devices = spec.placement.mesh.local_devices if spec.placement else [first_device(None)]
+    if devices[0].platform == "cpu":
+        return spec.shard_bytes * len(devices), host_memory.limit(), "this host"
+    limit = (devices[0].memory_stats() or {}).get("bytes_limit", spec.shard_bytes)
+    return spec.shard_bytes, limit, str(devices[0])

@@ -18,7 +18,7 @@ from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.run_folder import RunFolder
 from support import training
 
-SAMPLES = Path(__file__).parent / "version1"
+SAMPLES = Path(__file__).parent
 CASES = int(os.environ.get("JMEMLAYER_FUZZ_CASES", 300))
 REMOVED = object()
 VALUES = [
@@ -39,7 +39,7 @@ def open_artifact(folder):
 
 
 def open_run(folder):
-    saved, settings = Checkpoint.newest(RunFolder(folder)), Settings(dim=2)
+    saved, settings = Checkpoint.open(RunFolder(folder).checkpoints / "00000000"), Settings(dim=2)
     saved.restore(training.new_trainer(saved.schema, settings))
 
 
@@ -62,10 +62,16 @@ def edited(text, path, value):
 
 
 @pytest.mark.parametrize(
-    ("name", "use"), [("table", open_table), ("artifact", open_artifact), ("run", open_run)]
+    ("name", "use"),
+    [
+        ("version1/table", open_table),
+        ("version1/artifact", open_artifact),
+        ("version1/run", open_run),
+        ("version2/run", open_run),
+    ],
 )
 def test_edited_manifests(tmp_path, name, use):
-    folder = shutil.copytree(SAMPLES / name, tmp_path / name)
+    folder = shutil.copytree(SAMPLES / name, tmp_path / "sample")
     (file,) = folder.rglob("manifest.json")
     use(folder)
     text, rng, refused = file.read_text(), random.Random(0), 0

@@ -12,11 +12,13 @@ from jmemlayer import deltas, serving
 from jmemlayer.trainers.train import train
 from support.runs import small_run
 
-pytestmark = pytest.mark.parametrize(
-    "folder", sorted(Path(__file__).parent.glob("version*")), ids=lambda folder: folder.name
-)
+
+def each_version_of(sample):
+    folders = sorted(path.parent for path in Path(__file__).parent.glob(f"version*/{sample}"))
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
 
 
+@each_version_of("table")
 def test_a_table_opens_and_trains_on(folder):
     table, ids = jml.restore(folder / "table"), jml.int64([0, -1, 2**40 + 5, 7])
     assert table.read(ids).found.tolist() == [True, True, True, False]
@@ -30,11 +32,13 @@ def test_a_table_opens_and_trains_on(folder):
     np.testing.assert_allclose(layer(ids[:3]), second_step - 0.5, rtol=1e-4)
 
 
+@each_version_of("table_of_depth_255")
 def test_a_table_of_the_depth_that_is_now_the_default_opens(folder):
-    table = jml.restore(folder.with_name("version1") / "table_of_depth_255")
+    table = jml.restore(folder / "table_of_depth_255")
     assert (table.read(jml.int64([2**40 + 5])).rows.item(), int(table.size)) == (3, 1)
 
 
+@each_version_of("artifact")
 def test_an_artifact_scores_and_takes_its_deltas(folder):
     predictor, inputs = serving.Predictor.load(folder / "artifact"), {"item": [2**62, -5]}
     np.testing.assert_allclose(predictor(inputs)["scores"], [[254, -6], [0, 0]], rtol=1e-6)
@@ -45,6 +49,7 @@ def test_an_artifact_scores_and_takes_its_deltas(folder):
     assert np.asarray(features).tolist() == [[~(2**62)], [4]]
 
 
+@each_version_of("run")
 def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, tmp_path):
     run, trained = shutil.copytree(folder / "run", tmp_path / "run"), []
 

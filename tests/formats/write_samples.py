@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests python tests/formats/write_samples.py NEW
 
-Run it into a new folder when a format's version rises. Never write over an old sample.
+Run it into a new folder when a format's version rises, and keep the sample of that format. Never
+write over an old sample.
 """
 
 import shutil
@@ -64,7 +65,7 @@ def write_run(folder):
 
     with tempfile.TemporaryDirectory() as inputs:
         train(*small_run(Path(inputs)), folder / "run", progress, devices=1, stop=stop)
-    for regenerated in ("snapshots", "log"):
+    for regenerated in ("snapshots", "log", "tensorboard"):
         shutil.rmtree(folder / "run" / regenerated, ignore_errors=True)
 
 

@@ -27,6 +27,20 @@ def load(name):
     return MODELS[name] and load_model(MODELS[name])
 
 
+class Minimal(Model):
+    """It compiles quickly, for tests of the system around it."""
+
+    def __init__(self, setup, rngs):
+        self.tokens = setup.embedding(setup.settings.dim)
+        self.output = nnx.Linear(setup.settings.dim, 1, rngs=rngs)
+
+    def embed_items(self, features):
+        return embed_columns(self.tokens, features.values())[:, 0]
+
+    def logits(self, user, item):
+        return self.output(item.rows)
+
+
 class Attentive(Model):
     """A candidate attends to the user's history.
 

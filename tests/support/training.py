@@ -15,11 +15,13 @@ from jmemlayer.trainers.ranker.model import Ranker
 
 
 @contextlib.contextmanager
-def read(data, settings):
+def read(data, settings, earlier=None):
     """The fields of the `Dataset`, with the sorted `log` and the `counts`."""
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         reader = Reader(data, settings, Path(scratch), stack)
-        yield SimpleNamespace(**vars(reader.fit()), log=reader.log, counts=reader.counts)
+        yield SimpleNamespace(
+            **vars(reader.fit(earlier=earlier)), log=reader.log, counts=reader.counts
+        )
 
 
 def calls(dataset, settings, share=Share()):  # noqa: B008

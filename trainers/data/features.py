@@ -1,5 +1,6 @@
 """Chooses a column's kind, bins and list length from a sample of its cells."""
 
+import dataclasses
 import re
 from collections.abc import Iterable
 from typing import cast
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jmemlayer.serving.encoding import cells
-from jmemlayer.serving.encoding.features import MAX_LIST_LENGTH, Feature, Kind
+from jmemlayer.serving.encoding.features import MAX_LIST_LENGTH, Feature, Kind, canonical_name
 from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.errors import InputError
 
@@ -74,6 +75,15 @@ def fit_feature(
         advice = f"If {text[0].as_py()!r} is a quantity, drop its unit."
         return Feature(name, kind), [f"{place} is read as categories. {advice}"]
     return Feature(name, kind), []
+
+
+def inherit(fitted: Feature, earlier: Iterable[Feature]) -> Feature:
+    """An earlier run's feature of the same name, if any, whose tokens must keep their meaning."""
+    for old in earlier:
+        if canonical_name(old.name) == canonical_name(fitted.name):
+            length = max(old.length, fitted.length) if old.kind == "list" else old.length
+            return dataclasses.replace(old, name=fitted.name, length=length)
+    return fitted
 
 
 def _longest_list(text: pa.Array) -> int:

@@ -11,7 +11,7 @@ from jmemlayer.serving.encoding.features import Feature, canonical_name
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data import validation
 from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined, last_of_each
-from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, sample_stride
+from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
 from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError
@@ -38,11 +38,18 @@ class Listing:
             place = f"{source.path}: column {parser.ids.column!r}"
             self.notes.append(f"{place}: {repeated:,} rows repeat an ID; the last is used.")
 
-    def fit(self, served: Sequence[str], settings: Settings, until: int = NEVER) -> Catalogue:
+    def fit(
+        self,
+        served: Sequence[str],
+        settings: Settings,
+        earlier: Sequence[Feature],
+        until: int = NEVER,
+    ) -> Catalogue:
         """The catalogue, with features that are fitted to the rows that have arrived by `until`.
 
         Every column is a feature but the ID, the times and those that are ignored or empty. The
-        `served` ones are features in any case, and keep the user's spelling.
+        `served` ones are features in any case, and keep the user's spelling. A column that
+        is among the `earlier` features keeps its kind and bins.
         """
         spelling = {canonical_name(name): name for name in (*self._parser.columns, *served)}
         names = (spelling.get(canonical_name(name), name) for name in self.source.names)
@@ -62,7 +69,7 @@ class Listing:
                 feature, notes = fit_feature(
                     name, sample, [distinct], self.source, settings.kind_of(name)
                 )
-                features.append(feature)
+                features.append(inherit(feature, earlier))
                 self.notes += notes
         return self._tokenized(features)
 

@@ -17,7 +17,7 @@ from jmemlayer.trainers.data import sizing, validation
 from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.events import EventParser, Events
-from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, sample_stride
+from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
 from jmemlayer.trainers.data.id_spaces import IdSpace, unchanged_on_error
 from jmemlayer.trainers.data.listing import Listing
 from jmemlayer.trainers.data.records import Records, Wanted, among
@@ -90,12 +90,15 @@ class Reader:
             self.events.expect(positions["expected"])
 
     def fit(
-        self, on_rows: Callable[[int], None] = lambda _: None, warm_up: bool = False
+        self,
+        on_rows: Callable[[int], None] = lambda _: None,
+        warm_up: bool = False,
+        earlier: Schema | None = None,
     ) -> Dataset:
         """Reads and checks what the sources hold now, and fits the schema to it.
 
         With `warm_up`, kinds and bins depend only on the first half of the events, and on the
-        items that have arrived by then.
+        items that have arrived by then. The columns of an `earlier` schema keep theirs.
         """
         data, settings = self._data, self._settings
         items = self.items and Listing(self.items, self._item_parser)
@@ -122,8 +125,11 @@ class Reader:
         half = len(log) // 2
         known, until = (log.first(half), log.time_at(half)) if warm_up else (log, NEVER)
 
-        item_rows = items.fit(of_items, settings, until) if items else Catalogue()
-        user_rows = users.fit(of_users, settings) if users else Catalogue()
+        old_items, old_users = (
+            (earlier.item_features, earlier.user_features) if earlier else ((), ())
+        )
+        item_rows = items.fit(of_items, settings, old_items, until) if items else Catalogue()
+        user_rows = users.fit(of_users, settings, old_users) if users else Catalogue()
         validation.check_times(data, log, self._item_parser, item_rows)
         features = {f.name: f for f in item_rows.features if f.name in of_items}
         features |= {f.name: f for f in user_rows.features if f.name in of_users}
@@ -136,6 +142,7 @@ class Reader:
             features[name], remarks = fit_feature(
                 name, sample, cells, self.events, settings.kind_of(name)
             )
+            features[name] = inherit(features[name], earlier.encoding.features if earlier else ())
             notes += remarks
         # The starting rates come from the first half only, which the metrics leave out.
         labels = log.read(0, min(half, _RATE_EVENTS)).labels
@@ -158,11 +165,13 @@ class Reader:
             dataclasses.replace(schema, capacities=sizes), item_rows, user_rows, tuple(notes)
         )
 
-    def read_users(self, served: Sequence[str]) -> Catalogue:
+    def read_users(self, served: Sequence[str], earlier: Sequence[Feature]) -> Catalogue:
         """For a followed run that resumes, whose checkpoint has the rest of what `fit` gave."""
         if self._users is None:
             return Catalogue()
-        return Listing(self._users, CatalogueParser(self._user_ids)).fit(served, self._settings)
+        return Listing(self._users, CatalogueParser(self._user_ids)).fit(
+            served, self._settings, earlier
+        )
 
     def take_events(self, features: Sequence[Feature]) -> Iterator[Events]:
         """The followed events that have come since the last call, those that `fit` read first."""

@@ -46,10 +46,15 @@ class Schema:
         listed = (*self.item_served, *self.user_served)
         return tuple(feature for feature in self.encoding.features if feature.name not in listed)
 
+    def with_capacities(self, capacity: int | None, embedding_capacity: int | None) -> Self:
+        """With the capacities that the user has set, in place of those that were fitted."""
+        given = {"item_memory": capacity}
+        given |= dict.fromkeys(("embeddings", "tower_embeddings"), embedding_capacity)
+        sizes = dataclasses.replace(self.capacities, **{k: v for k, v in given.items() if v})
+        return dataclasses.replace(self, capacities=sizes)
+
     def to_json(self) -> dict[str, Any]:
-        """What a checkpoint stores. The users' file never changes, so it is read again."""
-        stored = dataclasses.asdict(self) | {"encoding": self.encoding.to_json()}
-        return {key: value for key, value in stored.items() if not key.startswith("user_")}
+        return dataclasses.asdict(self) | {"encoding": self.encoding.to_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
@@ -59,6 +64,9 @@ class Schema:
             msgspec.convert(stored["item_served"], tuple[str, ...]),
             msgspec.convert(stored["capacities"], Capacities),
             msgspec.convert(stored["rates"], tuple[float, ...]),
+            # Version 1 of the checkpoint lacks these two, and its users' file is fitted again.
+            tuple(map(Feature.from_json, stored.get("user_features", ()))),
+            msgspec.convert(stored.get("user_served", ()), tuple[str, ...]),
         )
         if sum(0 < rate < 1 for rate in schema.rates) != len(schema.encoding.labels):
             raise ValueError("each label needs a rate")

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from jmemlayer.serving.encoding.features import Feature
 from jmemlayer.storage import processes
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
@@ -31,7 +30,7 @@ class WallClock:
     Args:
         data, settings: The run's.
         scratch, rejected: A folder of its own, and the file for the records that are set aside.
-        schema, state: A checkpoint's, or None and nothing.
+        schema, state: A checkpoint's. One of another run gives only its schema.
         stack: Closes the sources.
         stop: Ends the wait for a catalogue's first record.
     """
@@ -56,7 +55,11 @@ class WallClock:
             self._rejects = Rejects(rejected, *positions.get("rejects", ()))
             following = Following(scratch, self._rejects, threading.Condition(), stop)
             self._reader = Reader(data, settings, scratch, stack, following, positions)
-            self.dataset = self._resume(schema, state) if schema else self._reader.fit()
+            self.dataset = (
+                self._resume(schema, state)
+                if schema and state
+                else self._reader.fit(earlier=schema)
+            )
             self._pending = Events.empty(len(data.labels), self._names)
             if state:
                 self._pending = Events.from_arrays(under("intake/pending", state), self._names)
@@ -102,7 +105,7 @@ class WallClock:
 
     def _resume(self, schema: Schema, state: Arrays) -> Dataset:
         served = tuple(json.loads(str(state["user_served"])))
-        users = self._reader.read_users(served)
+        users = self._reader.read_users(served, schema.user_features)
         schema = dataclasses.replace(schema, user_features=users.features, user_served=served)
         return Dataset(schema, Catalogue(schema.item_features, under("items", state)), users)
 
@@ -128,25 +131,16 @@ class WallClock:
 
 
 def _to_arrays(dataset: Dataset) -> dict[str, np.ndarray]:
-    schema = dataset.schema
-    described = [
-        schema.to_json(),
-        list(map(dataclasses.asdict, schema.user_features)),
-        schema.user_served,
-    ]
     return (
-        {"schema": np.array(json.dumps(described))}
+        {"schema": np.array(json.dumps(dataset.schema.to_json()))}
         | prefixed("items", dataset.items.records())
         | prefixed("users", dataset.users.records())
     )
 
 
 def _from_arrays(arrays: Arrays) -> Dataset:
-    stored, features, served = json.loads(str(arrays["schema"]))
-    users = Catalogue(list(map(Feature.from_json, features)), under("users", arrays))
-    schema = dataclasses.replace(
-        Schema.from_json(stored), user_features=users.features, user_served=tuple(served)
-    )
+    schema = Schema.from_json(json.loads(str(arrays["schema"])))
+    users = Catalogue(schema.user_features, under("users", arrays))
     return Dataset(schema, Catalogue(schema.item_features, under("items", arrays)), users)
 
 

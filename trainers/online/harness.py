@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 
 import jmemlayer as jml
 from jmemlayer.kernels import hashing
+from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.encoding.features import Feature, Tokens
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.schema import Schema
@@ -62,10 +63,11 @@ class Harness:
         self.schema, self.settings, self.mesh = schema, settings, mesh
         self._class, self._variant, self.name = model_class, variant, model_class.__name__
 
-    def build(self) -> Model:
-        """A new model with its caches, in training mode."""
-        variant, capacities = self._variant, self.schema.capacities
-        setup = Setup(self.schema, self.settings, self.mesh, variant.hashed)
+    def build(self) -> tuple[Model, list[str]]:
+        """A new model in training mode, and the paths of the tables whose capacity nobody set."""
+        variant, capacities, settings = self._variant, self.schema.capacities, self.settings
+        embeddings: list[jml.HashEmbedding] = []
+        setup = Setup(self.schema, settings, self.mesh, variant.hashed, embeddings.append)
         with explaining(f"{self.name}.__init__"):
             model = self._class(setup, nnx.Rngs(self.settings.seed))  # type: ignore[call-arg]
         interface.check_instance(model)
@@ -85,7 +87,10 @@ class Harness:
             model.user_memory = memory(capacities.user_memory)
         if self.mesh:
             cluster.shard_tables(model, self.mesh)
-        return model
+        unset = {id(each) for each in embeddings if settings.embedding_capacity is None}
+        caches = {"user_memory"} if settings.capacity else {"user_memory", "item_memory"}
+        layers = table_layers(model).items()
+        return model, [path for path, layer in layers if path in caches or id(layer) in unset]
 
     def optimizer(self, model: Model) -> optax.GradientTransformation:
         with explaining(f"{self.name}.optimizer"):

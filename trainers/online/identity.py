@@ -51,6 +51,6 @@ def of_model(model: Model) -> dict[str, str]:
     """The shape of each variable and table. A model's code may change as long as they stay."""
     dense = jax.tree.leaves_with_path(nnx.state(model, DENSE))
     shapes = [(jax.tree_util.keystr(path, simple=True), array.shape) for path, array in dense]
-    tables = [(path, x.table.capacity, x.table.dim) for path, x in table_layers(model).items()]
+    tables = [(path, x.table.dim) for path, x in table_layers(model).items()]
     digest = xxhash.xxh3_64_hexdigest(repr(shapes + sorted(tables)).encode())
     return {"the model's shape": f"{len(shapes)} arrays, {len(tables)} tables, digest {digest}"}

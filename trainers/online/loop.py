@@ -39,6 +39,7 @@ class Loop:
         self.clock, self.batcher, self.trainer, self.tally = clock, batcher, trainer, tally
         self._publish, self._on_events = publish, on_events
         self.ended = clock.ended
+        self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
         self._running: list[StepOutput] = []
         # The steps until the pools have been round once: since the start, and since the last event.
         self._unwritten = self._stale = batcher.steps_per_lap()
@@ -64,7 +65,7 @@ class Loop:
         self._count(self._wait())
 
     def cache_everything(self) -> None:
-        """Writes the catalogues once more, with the final towers."""
+        """Writes the whole catalogues, with the towers as they are."""
         items, now = self.batcher.items, self.clock.now
         self.trainer.retire(self.batcher.retired_by(now))
         # A finite log's artifact is for the time after it, so it has the items yet to arrive.
@@ -72,6 +73,7 @@ class Loop:
         self._cache("item", items, np.flatnonzero(wanted))
         if self.batcher.schema.user_features:
             self._cache("user", self.batcher.users, np.arange(len(self.batcher.users)))
+        self._unwritten = 0
         self.settle()
 
     def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray) -> None:
@@ -93,6 +95,8 @@ class Loop:
         self.ended = bool(clock.ended and not (len(events) or len(rows) or urgent))
         if not (len(events) or pool.urgent or self._stale > 0):
             return None
+        if len(events):
+            self.lag = (clock.now - float(np.median(events.time))) / 1e6
         count = max(1, -(-len(events) // batcher.batch_size))
         self._unwritten -= count
         self._stale = batcher.steps_per_lap() if len(events) else self._stale - 1
@@ -112,5 +116,7 @@ class Loop:
         for output in outputs:
             predictions = jax.tree.map(lambda x, mask=output.mask: x[mask], output.predictions)
             self.tally.scorecard.add(output.labels[output.mask], predictions)
+            self.tally.window.add(output.labels[output.mask], predictions)
             self.tally.add_lost(output.lost)
+            self.tally.sizes = {path: int(sizes[-1]) for path, sizes in output.sizes.items()}
             self._on_events(predictions)

@@ -1,7 +1,6 @@
 """The figures of `metrics.json`, accumulated as predictions arrive."""
 
 import collections
-import dataclasses
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.online.batches import Steps
 
 FORMAT_VERSION = 1
+WINDOW_EVENTS = 10_000
 
 
 class Predictions(NamedTuple):
@@ -24,7 +24,7 @@ class Predictions(NamedTuple):
     found: Any  # bool[n]
 
 
-def log_losses(labels: np.ndarray, logits: np.ndarray) -> np.ndarray:
+def log_losses(labels: np.ndarray | np.bool_, logits: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
 
@@ -82,13 +82,49 @@ class Scorecard:
         }
 
 
-@dataclasses.dataclass
-class Tally:
-    """All that a run has counted so far."""
+class Window:
+    """Served figures over the last `WINDOW_EVENTS`, which show a change that totals would hide."""
 
-    scorecard: Scorecard
-    steps: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    lost: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    def __init__(self, labels: Sequence[str]) -> None:
+        self._names, self._seen = labels, 0
+        self._labels = np.zeros((WINDOW_EVENTS, len(labels)), bool)
+        self._logits = np.zeros(self._labels.shape, np.float32)
+        self._found = np.zeros(WINDOW_EVENTS, bool)
+
+    def add(self, labels: np.ndarray, predictions: Predictions) -> None:
+        last = slice(-WINDOW_EVENTS, None)
+        places = (self._seen + np.arange(len(labels))[last]) % WINDOW_EVENTS
+        self._labels[places], self._found[places] = labels[last], predictions.found[last]
+        self._logits[places] = predictions.served_logits[last]
+        self._seen += len(labels)
+
+    def to_json(self) -> dict[str, Any]:
+        labels, logits, found = (x[: self._seen] for x in (self._labels, self._logits, self._found))
+        scorecard = Scorecard(self._names, start=0)
+        scorecard.add(labels, Predictions(logits, logits, found))
+        figures, scores = scorecard.to_json()["labels"], np.exp(-log_losses(np.True_, logits))
+        columns = zip(self._names, scores.sum(axis=0), labels.sum(axis=0), strict=True)
+        return {
+            "events": len(labels),
+            "hit_rate": float(found.mean()) if len(found) else None,
+            "labels": {
+                name: {
+                    "served_ne": figures[name]["served_ne"],
+                    "calibration": float(predicted / actual) if actual else None,
+                }
+                for name, predicted, actual in columns
+            },
+        }
+
+
+class Tally:
+    """All that a run has counted so far. The `scorecard` covers the events from `start` on."""
+
+    def __init__(self, labels: Sequence[str], start: int = 0) -> None:
+        self.scorecard, self.window = Scorecard(labels, start), Window(labels)
+        self.steps: collections.Counter[str] = collections.Counter()
+        self.lost: collections.Counter[str] = collections.Counter()  # Evicted or refused, by table.
+        self.sizes: dict[str, int] = {}  # The IDs in each table.
 
     def add_steps(self, steps: Steps | None) -> None:
         """A step of two dummy batches would change nothing, so it is counted and never run."""

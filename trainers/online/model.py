@@ -1,7 +1,7 @@
 """The interface through which `train` and `compare` take a model."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax.numpy as jnp
@@ -29,12 +29,14 @@ class Setup:
         settings: The run's. A tower returns rows of `settings.dim` numbers.
         mesh: The run's devices, if it has several.
         hashing_trick: Set by the ablation in which IDs that hash alike share a row.
+        on_embedding: Tells the system of each table that `embedding` makes.
     """
 
     schema: Schema
     settings: Settings
     mesh: Mesh | None = None
     hashing_trick: bool = False
+    on_embedding: Callable[[jml.HashEmbedding], None] = lambda embedding: None
 
     def embedding(
         self,
@@ -43,7 +45,7 @@ class Setup:
         used_by: Literal["logits", "towers", "both"] = "both",
         optimizer: optax.GradientTransformation | None = None,
     ) -> jml.HashEmbedding:
-        """A trainable table on the run's devices, with room for every token that it can meet.
+        """A trainable table on the run's devices, which the system keeps large enough.
 
         Args:
             dim: The width of a row.
@@ -56,7 +58,7 @@ class Setup:
         capacities = {"logits": logits, "towers": towers, "both": both}
         if used_by not in capacities:
             raise ValueError(f"used_by must be one of {list(capacities)}, not {used_by!r}")
-        return jml.HashEmbedding(
+        embedding = jml.HashEmbedding(
             capacities[used_by],
             dim,
             optimizer=optimizer or optax.adagrad(self.settings.embedding_learning_rate),
@@ -64,6 +66,8 @@ class Setup:
             mesh=self.mesh,
             **(_HASHING_TRICK if self.hashing_trick else {}),
         )
+        self.on_embedding(embedding)
+        return embedding
 
 
 class Side(NamedTuple):

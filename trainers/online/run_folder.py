@@ -15,6 +15,7 @@ from jmemlayer.storage import folders, locking, numbered, processes
 from jmemlayer.trainers.errors import InputError
 
 FORMAT_VERSION = 1
+_CHECKPOINTED = "checkpointed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +29,15 @@ class RunFolder:
     @property
     def rejected(self) -> Path:
         return self.root / "rejected.jsonl"
+
+    @property
+    def curves(self) -> Path:
+        return self.root / "tensorboard"
+
+    @property
+    def last_checkpoint(self) -> Path:
+        """Holds the one that a finished run keeps, for `--from`."""
+        return self.root / "checkpoint"
 
     @property
     def unfinished(self) -> Path:
@@ -74,11 +84,26 @@ class RunFolder:
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._write(self.metrics, metrics)
 
+    def note_checkpoint(self, kept: int) -> None:
+        """Call it after one was written."""
+        (self.unfinished / _CHECKPOINTED).touch()
+        numbered.keep_newest(self.checkpoints, kept)
+
+    def refuse_fresh_start(self) -> None:
+        """A run that has lost its checkpoints would publish an untrained model over a good one."""
+        if (self.unfinished / _CHECKPOINTED).exists():
+            raise InputError(
+                f"{self.checkpoints} is empty, though this run had checkpoints, and starting again"
+                " would serve an untrained model. Put one back, or choose another --out"
+            )
+
     def finish(self) -> None:
-        """Leaves the results and the last snapshot, which has all that the log has."""
+        """Leaves the results, the last checkpoint, and the last snapshot in place of the log."""
         numbered.keep_newest(self.root / artifact.SNAPSHOTS, 1)
         numbered.discard(self.root / streamer.LOG)
+        numbered.keep_newest(self.checkpoints, 1)
         self.unfinished.rename(done := self.root / ".finished")
+        (done / self.checkpoints.name).rename(self.last_checkpoint)
         shutil.rmtree(done, ignore_errors=True)
 
     def _write(self, path: Path, content: Mapping[str, Any]) -> None:
@@ -102,8 +127,8 @@ def open_run(out: Path) -> Iterator[RunFolder]:
 
     def prepare() -> None:
         stack.callback(_tidy, run, resumed=run.identity.exists(), created=created)
-        numbered.keep_newest(run.checkpoints, 1)
-        shutil.rmtree(run.scratch, ignore_errors=True)
+        for leftover in (run.scratch, *run.checkpoints.glob(".*")):
+            shutil.rmtree(leftover, ignore_errors=True)
         run.scratch.mkdir()
 
     processes.from_first(refuse_other_files)
@@ -118,7 +143,12 @@ def _tidy(run: RunFolder, resumed: bool, created: bool) -> None:
     if run.unfinished.exists() and not resumed and not numbered.folders(run.checkpoints):
         for file in (run.metrics, run.rejected):
             file.unlink(missing_ok=True)
-        for folder in (run.root / artifact.SNAPSHOTS, run.root / streamer.LOG, run.unfinished):
+        for folder in (
+            run.root / artifact.SNAPSHOTS,
+            run.root / streamer.LOG,
+            run.curves,
+            run.unfinished,
+        ):
             shutil.rmtree(folder, ignore_errors=True)
         if created and not any(run.root.iterdir()):
             run.root.rmdir()

@@ -1,5 +1,6 @@
 """The jitted training step, and the state that it carries."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +15,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jmemlayer as jml
 from jmemlayer import deltas
-from jmemlayer.layers.table_layer import TableMetrics
+from jmemlayer.layers.table_layer import TableMetrics, table_layers
+from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.online import cluster
 from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.online.harness import Harness, Role
@@ -36,6 +38,7 @@ class TrainState(NamedTuple):
 class StepOutput(NamedTuple):
     predictions: Predictions
     lost: Mapping[str, Array]  # IDs that each table evicted or refused.
+    sizes: Mapping[str, Array]  # IDs that each table holds afterwards.
     labels: Any  # Of the whole batch, where a process has loaded only its share.
     mask: Any
 
@@ -47,17 +50,50 @@ class Trainer:
     """
 
     def __init__(self, harness: Harness) -> None:
-        self.harness, model = harness, harness.build()
-        self._graph, variables = nnx.split(model)
+        self.harness, (model, self.growable) = harness, harness.build()
         self._optimizer = harness.optimizer(model)
         with explaining(f"the optimizer of {harness.name}"):
             optimizer = self._optimizer.init(nnx.state(model, nnx.Param))
-        self.state = _unshared(TrainState(variables, optimizer, jnp.zeros((), jnp.uint32)))
         self.streamed: Paths = ()  # The tables whose changes `take_changes` returns.
         self._changes: list[Any] = []
+        self._hold(model, optimizer, jnp.zeros((), jnp.uint32))
+
+    def resize(self, capacities: Mapping[str, int]) -> None:
+        """Moves the rows of these tables into others, dropping the oldest if they do not fit."""
+
+        def resized(path: str, table: jml.Table) -> jml.Table:
+            same = capacities.get(path, table.capacity) == table.capacity
+            return table if same else jml.resize(table, capacities[path], drop_oldest=True)
+
+        self._replace_tables(resized)
+
+    def reshape_tables(self, geometries: Mapping[str, Geometry]) -> None:
+        """Makes these tables ready for a checkpoint of theirs to be read into them."""
+
+        def reshaped(path: str, table: jml.Table) -> jml.Table:
+            spec = dataclasses.replace(
+                table.spec, geometry=geometries.get(path, table.spec.geometry)
+            )
+            return table if spec == table.spec else jml.Table.empty(spec)
+
+        self._replace_tables(reshaped)
+
+    def _replace_tables(self, replacement: Callable[[str, jml.Table], jml.Table]) -> None:
+        model = self.model
+        for path, layer in table_layers(model).items():
+            if (new := replacement(path, old := layer.table)) is not old:
+                layer.load(new)
+        self._hold(model, self.state.optimizer, self.state.step)
+
+    def _hold(self, model: Model, optimizer: optax.OptState, step: Array) -> None:
+        self._graph, variables = nnx.split(model)
+        self.state = _unshared(TrainState(variables, optimizer, step))
+        self.capacities = {
+            path: layer.table.capacity for path, layer in table_layers(model).items()
+        }
         layouts: Any = None
-        if harness.mesh:
-            whole = NamedSharding(harness.mesh, PartitionSpec())
+        if self.harness.mesh:
+            whole = NamedSharding(self.harness.mesh, PartitionSpec())
             self.state = cluster.replicate_rest(self.state, whole)
             layouts = jax.tree.map(lambda array: array.sharding, self.state), whole
         # The same layouts go in and come out, so each of these is compiled once.
@@ -149,7 +185,8 @@ class Trainer:
         )
         nnx.update(model, dense)
         predictions = Predictions(train_logits, served_logits, found)
-        output = StepOutput(predictions, _lost(model), batch.labels, batch.mask)
+        sizes = {path: layer.table.size for path, layer in table_layers(model).items()}
+        output = StepOutput(predictions, _lost(model), sizes, batch.labels, batch.mask)
         return TrainState(nnx.state(model), optimizer, state.step + active), (output, changes)
 
     def _pool_step(

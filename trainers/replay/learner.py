@@ -14,7 +14,7 @@ from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.online.batches import Batcher
 from jmemlayer.trainers.online.harness import Harness
 from jmemlayer.trainers.online.loop import Loop
-from jmemlayer.trainers.online.metrics import Predictions, Scorecard, Tally
+from jmemlayer.trainers.online.metrics import Predictions, Tally
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.online.steps import Trainer
 from jmemlayer.trainers.replay.clock import EventClock, Schedule
@@ -102,7 +102,7 @@ class Learner:
             on_events(count)
 
         clock = EventClock(log, self.experiment.schedule, self.experiment.delays, pause)
-        tally = Tally(Scorecard(self.harness.schema.encoding.labels, start=0))
+        tally = Tally(self.harness.schema.encoding.labels)
         loop = Loop(clock, self._batcher, self.trainer, tally, self._capture.add, keep)
         while not loop.ended:
             if steps := loop.turn():

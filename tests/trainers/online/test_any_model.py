@@ -56,7 +56,7 @@ def stopped(data, model, tmp_path_factory):
     train(data, SETTINGS, run, progress, model=model, devices=1, stop=stop)
     with training.read(data, SETTINGS) as dataset:
         trainer = training.new_trainer(dataset.schema, SETTINGS, chosen(model))
-        Checkpoint.newest(RunFolder(run)).restore(trainer)
+        Checkpoint.newest(RunFolder(run).checkpoints).restore(trainer)
         dataset.schema = trainer.harness.schema  # Without user features, if it has no such tower.
         return run, trainer, dataset, list(training.calls(dataset, SETTINGS))
 

@@ -10,32 +10,21 @@ from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import serving
-from jmemlayer.trainers import Model, ModelError, embed_columns
+from jmemlayer.trainers import Model, ModelError
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.online.interface import load_model
 from jmemlayer.trainers.train import train
+from support.models import Minimal
 
 RECORDS = [{"u": n % 7, "i": n % 5, "t": n, "y": int(n % 5 < 2)} for n in range(2000)]
 DATA = Data(RECORDS, "u", "i", "t", parse_labels(["y"]))
 SETTINGS = Settings(dim=4, batch_size=16, learning_rate=0.05)
 
 
-class Good(Model):
-    def __init__(self, setup, rngs):
-        self.tokens = setup.embedding(setup.settings.dim)
-        self.output = nnx.Linear(setup.settings.dim, 1, rngs=rngs)
-
-    def embed_items(self, features):
-        return embed_columns(self.tokens, features.values())[:, 0]
-
-    def logits(self, user, item):
-        return self.output(item.rows)
-
-
 def broken(**methods):
-    return type("Broken", (Good,), methods)
+    return type("Broken", (Minimal,), methods)
 
 
 def with_own_cache(self, setup, rngs):
@@ -43,7 +32,7 @@ def with_own_cache(self, setup, rngs):
 
 
 class Incomplete(Model):
-    __init__, logits = Good.__init__, Good.logits
+    __init__, logits = Minimal.__init__, Minimal.logits
 
 
 CASES = {
@@ -103,7 +92,7 @@ class Head(nn.Module):
         return nn.Dense(1)(nn.Dropout(0.1, deterministic=deterministic)(rows))
 
 
-class WithLinen(Good):
+class WithLinen(Minimal):
     def __init__(self, setup, rngs):
         self.tokens, self.deterministic = setup.embedding(4), False
         self.head = nnx.bridge.ToNNX(Head(), rngs=rngs).lazy_init(jnp.zeros((1, 4)), False)
@@ -126,7 +115,7 @@ def test_a_run_resumes_only_with_a_model_of_the_same_shape(tmp_path):
             return True
 
     def wider(self, setup, rngs):
-        Good.__init__(self, setup, rngs)
+        Minimal.__init__(self, setup, rngs)
         self.more = nnx.Linear(1, 1, rngs=rngs)
 
     train(DATA, SETTINGS, tmp_path, model=broken(), devices=1, stop=Stopped())

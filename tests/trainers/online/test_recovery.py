@@ -34,13 +34,15 @@ FLAGS = """--user user_id --item item_id --time time_ms --label click --label li
 --context history --dim 4 --batch-size 2048 --items items.parquet events.parquet"""
 # The command, with a kill -9 once it has trained on so many events. The first dispatch is saved.
 COMMAND = """
-import contextlib, os, signal, sys
+import contextlib, glob, os, signal, sys, time
 from jmemlayer.cli import display, main
 left = float(sys.argv.pop(1))
 def progress(stage, done, total):
     global left
     left -= done * (stage == "Training")
     if left < 0:
+        while not glob.glob(f"{sys.argv[-1]}/unfinished/checkpoints/0*"):
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
 display.progress_bar = lambda: contextlib.nullcontext(progress)
 main.main()
@@ -90,8 +92,9 @@ def job(data, name, out, *kill_after):
             line = f"{events} train {FLAGS} --devices 1"
             if len(kill_after) > 1:
                 line += f" --coordinator {address} --num-processes 2 --process-id {index}"
-            command = [sys.executable, "-c", COMMAND, *line.split(), "--out", out]
+            command = [sys.executable, "-c", COMMAND, *line.split()]
             command += ["--model", models.MODELS[name]] if models.MODELS[name] else []
+            command += ["--out", out]
             process = subprocess.Popen(command, cwd=data.events.parent, env=environment)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
@@ -167,7 +170,12 @@ def test_a_run_that_is_killed_and_then_stopped_ends_bit_for_bit_the_same(
         eventually(
             lambda: np.array_equal(live(request)["scores"], final.predict(request)["scores"])
         )
-    assert sorted(path.name for path in run.iterdir()) == ["metrics.json", "snapshots"]
+    assert sorted(path.name for path in run.iterdir()) == [
+        "checkpoint",
+        "metrics.json",
+        "snapshots",
+        "tensorboard",
+    ]
     with pytest.raises(InputError, match="not empty"):
         train(data, SETTINGS, run)
 

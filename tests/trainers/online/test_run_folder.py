@@ -21,13 +21,20 @@ def test_a_folder_has_one_trainer_and_a_finished_run_stays(tmp_path):
     with open_run(tmp_path) as run:
         with pytest.raises(InputError, match="another trainer"), open_run(tmp_path):
             pass
-        for folder in ("snapshots/00000000", "snapshots/00000001", "log/1"):
+        for folder in (
+            "snapshots/00000000",
+            "snapshots/00000001",
+            "log/1",
+            "unfinished/checkpoints/0",
+            "unfinished/checkpoints/1",
+        ):
             (tmp_path / folder).mkdir(parents=True)
         run.write_metrics({})
         run.finish()
     with pytest.raises(InputError, match="not empty"), open_run(tmp_path):
         pass
-    assert names(tmp_path) == ["metrics.json", "snapshots"]
+    assert names(tmp_path) == ["checkpoint", "metrics.json", "snapshots"]
+    assert names(tmp_path / "checkpoint") == ["1"]
     assert names(tmp_path / "snapshots") == ["00000001"]
 
 

@@ -38,7 +38,7 @@ def step(variant):
         differentiate = jml.value_and_grad(harness(variant).loss, has_aux=True)
         return differentiate(ranker, make_batch(IDS), jax.random.key(0))[1]
 
-    ranker = harness(variant).build()
+    ranker, _ = harness(variant).build()
     return ranker, run(ranker)
 
 

@@ -1,0 +1,181 @@
+"""What `train` does between the loop's turns: it streams, grows tables, reports and saves."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jmemlayer import serving
+from jmemlayer.storage import processes
+from jmemlayer.trainers.config import Data
+from jmemlayer.trainers.online import checkpoints, growth
+from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.online.clocks import LogClock
+from jmemlayer.trainers.online.following import WallClock
+from jmemlayer.trainers.online.loop import Loop
+from jmemlayer.trainers.online.metrics import Tally
+from jmemlayer.trainers.online.monitor import Monitor
+from jmemlayer.trainers.online.run_folder import RunFolder
+from jmemlayer.trainers.online.state import prefixed
+from jmemlayer.trainers.online.steps import Trainer
+
+# A finite log is read flat out, and then rewrites the same rows many times between deltas.
+_FINITE_LOG_INTERVAL = 0.4
+_METRICS_SECONDS = 2.0
+_CHECKPOINT_REST = 10  # Checkpoints are this many times their duration apart, at least.
+
+_LOG = logging.getLogger("jmemlayer")
+
+
+class Run:
+    """A loop at work in a run's folder. Every process makes the same calls."""
+
+    def __init__(
+        self,
+        data: Data,
+        folder: RunFolder,
+        stream: str | Path | None,
+        clock: LogClock | WallClock,
+        batcher: Batcher,
+        trainer: Trainer,
+        tally: Tally,
+        on_events: Callable[[int], None],
+    ) -> None:
+        self._data, self._folder, self._stream = data, folder, stream
+        self._clock, self._trainer = clock, trainer
+        self._streamer: serving.Streamer | None = None
+        self.loop = Loop(
+            clock, batcher, trainer, tally, self._publish, lambda p: on_events(len(p.found))
+        )
+        self._monitor = Monitor(self.loop, folder.curves) if processes.is_first() else None
+        self._saver = ThreadPoolExecutor(1, "jmemlayer-checkpoint")
+        self._saving: Future[None] | None = None
+        self._interval = trainer.harness.settings.checkpoint_interval
+        self._save_at = time.monotonic() + self._interval
+
+    def start(self, resumed: bool) -> None:
+        """Writes the first snapshot, so that predictors can follow."""
+        if self._clock.live and not resumed:  # They must not start with an empty cache.
+            self.loop.cache_everything()
+        self._start_streaming()
+
+    def train(self, stopping: Callable[[], bool]) -> bool:
+        """Trains until the events end, and returns True; or until `stopping`."""
+        loop, unsaved, report_at = self.loop, False, 0.0
+        while not loop.ended:
+            unsaved |= loop.turn() is not None
+            if self._monitor:
+                self._monitor.look()
+                if self._clock.live and time.monotonic() >= report_at:
+                    self._folder.write_metrics(self.metrics(finished=False))
+                    report_at = time.monotonic() + _METRICS_SECONDS
+            idle = self._saving is None or self._saving.done()
+            due = unsaved and idle and time.monotonic() >= self._save_at
+            stop, due = processes.anywhere(stopping(), due)
+            if stop:
+                return False
+            if due:
+                self._save_and_go_on()
+                unsaved = False
+            if self._clock.live:  # A finite log's IDs were counted beforehand.
+                self._grow()
+        return True
+
+    def end(self, finished: bool) -> None:
+        """Saves and publishes the last state."""
+        assert self._streamer
+        if finished:
+            self.loop.cache_everything()
+        write = self._checkpoint(copy=False)
+        self._saver.shutdown()
+        write()
+        self._streamer.close(self._trainer.state.model)
+        if finished or self._clock.live:
+            processes.from_first(lambda: self._folder.write_metrics(self.metrics(finished)))
+
+    def metrics(self, finished: bool) -> dict[str, Any]:
+        figures = self.loop.tally.to_json(has_pool=self._data.items is not None)
+        figures |= {"finished": finished, "rejected_records": self._clock.rejected}
+        return figures | (
+            {"recent": self._monitor.recent()} if self._monitor and self._clock.live else {}
+        )
+
+    def streaming_errors(self) -> tuple[int, str | None]:
+        """How many there were, and the last."""
+        assert self._streamer
+        return (stats := self._streamer.stats()).errors, stats.last_error
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._saver.shutdown)
+            if self._streamer:
+                stack.callback(self._streamer.abort)
+            if self._monitor:
+                stack.callback(self._monitor.close)
+
+    def _start_streaming(self) -> None:
+        trainer, encoding = self._trainer, self._trainer.harness.schema.encoding
+        pacing: dict[str, Any] = {} if self._clock.live else {"interval": _FINITE_LOG_INTERVAL}
+        self._streamer = serving.Streamer(
+            self._folder.root,
+            trainer.model,
+            trainer.harness.published,
+            encoding.example(),
+            per_request=encoding.per_request,
+            encoding=encoding,
+            stream=self._stream,
+            **pacing,
+        )
+        trainer.streamed = self._streamer.tables
+        if self._clock.live:  # Nothing that arrives should wait for the compiler.
+            trainer.compile(self.loop.batcher.without_pools(), bool(self._data.retire_time))
+
+    def _publish(self, changes: list[Any]) -> None:
+        if self._streamer:
+            self._streamer.update(lambda: self._trainer.state.model, changes)
+
+    def _grow(self) -> None:
+        """Predictors keep what they have until the snapshot of the larger tables is there."""
+        if capacities := growth.larger_capacities(self._trainer, self.loop.tally.sizes):
+            assert self._streamer
+            self._streamer.flush(self._trainer.state.model, timeout=1)
+            self._streamer.abort()
+            self._trainer.resize(capacities)
+            for path in capacities:
+                _LOG.info(
+                    "The table %s grew to %s rows.", path, f"{self._trainer.capacities[path]:,}"
+                )
+            self._start_streaming()
+
+    def _checkpoint(self, copy: bool) -> Callable[[], None]:
+        self.loop.settle()
+        progress = (
+            prefixed("supply", self._clock.get_state())
+            | prefixed("batcher", self.loop.batcher.get_state())
+            | prefixed("tally", self.loop.tally.get_state())
+        )
+        return checkpoints.prepare(self._folder, self._trainer, progress, copy)
+
+    def _save_and_go_on(self) -> None:
+        started, alone = time.monotonic(), jax.process_count() == 1
+        write = self._checkpoint(copy=alone)
+
+        def save() -> None:
+            try:
+                write()
+            except Exception as error:  # Such as a full disk, which may have room next time.
+                if not alone:
+                    raise
+                _LOG.error("A checkpoint was not saved: %s", error)
+            rest = _CHECKPOINT_REST * (time.monotonic() - started)
+            self._save_at = time.monotonic() + max(self._interval, rest)
+
+        if alone:
+            self._saving = self._saver.submit(save)
+        else:
+            save()  # It has collectives, which only this thread may run.
