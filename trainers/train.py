@@ -89,7 +89,7 @@ def train(
         log = _open_log(data, settings, folder, saved, parent, stack, stop, progress)
         folder.check(log.identity)
         schema = log.dataset.schema.with_capacities(settings.capacity, settings.embedding_capacity)
-        trainer = Trainer(harness := Harness(model_class, schema, settings, mesh))
+        trainer = Trainer(harness := Harness(model_class, schema, settings, mesh), data.follow)
         shapes, built = identity.of_model(trainer.model) if model else {}, trainer.capacities
         folder.check(shapes)
         batcher = Batcher(

@@ -69,7 +69,8 @@ class Checkpoint:
     def restore(self, trainer: Trainer) -> None:
         """Onto the trainer's devices, whichever wrote it. Tables get their saved capacities."""
         trainer.reshape_tables(self.geometries)
-        self._read_into(trainer, lambda name: True)
+        stored = self.folder.shapes  # Version 1 gathered no gradients.
+        self._read_into(trainer, lambda name: name in stored or not name.startswith("gathered"))
 
     def hand_down(self, trainer: Trainer) -> list[str]:
         """`restore` for another run's model, which may have more columns.
@@ -81,6 +82,8 @@ class Checkpoint:
         tables = tuple(f"model.{p.replace('/', '.')}.arrays." for p in trainer.capacities)
         for name, array in _named(trainer.state).items():
             skipped = int(name.startswith(tables))  # The padding of shards may differ.
+            if name.startswith("gathered"):
+                continue
             if name not in stored or stored[name][skipped:] != array.shape[skipped:]:
                 fresh += [name] * bool(array.size)
         for table in tables:
@@ -90,7 +93,8 @@ class Checkpoint:
                     " the same model, dim and labels"
                 )
         # An optimizer's parts belong together, such as Adam's moments and its count of steps.
-        self._read_into(trainer, lambda n: n not in fresh and not (fresh and n.startswith("optim")))
+        left_out = ("gathered", "optimizer") if fresh else ("gathered",)
+        self._read_into(trainer, lambda name: name not in fresh and not name.startswith(left_out))
         dense = (
             name for name in fresh if name.startswith("model.") and not name.startswith(tables)
         )

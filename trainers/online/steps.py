@@ -33,6 +33,7 @@ class TrainState(NamedTuple):
     model: nnx.State
     optimizer: optax.OptState
     step: Array
+    gathered: Any = None  # The dense gradients that await a step, and their number of events.
 
 
 class StepOutput(NamedTuple):
@@ -47,16 +48,24 @@ class Trainer:
     """Owns a model's state. It is donated to each call, so that tables are updated in place.
 
     On the harness's mesh, if it has one, batches are sharded and dense parameters replicated.
+
+    Args:
+        harness: Builds and runs the model.
+        live: Whether batches may be far from full. Dense gradients are then gathered until they
+            cover half a batch, since Adam would take a full step on a single event's noise.
     """
 
-    def __init__(self, harness: Harness) -> None:
+    def __init__(self, harness: Harness, live: bool = False) -> None:
         self.harness, (model, self.growable) = harness, harness.build()
         self._optimizer = harness.optimizer(model)
         with explaining(f"the optimizer of {harness.name}"):
             optimizer = self._optimizer.init(nnx.state(model, nnx.Param))
         self.streamed: Paths = ()  # The tables whose changes `take_changes` returns.
         self._changes: list[Any] = []
-        self._hold(model, optimizer, jnp.zeros((), jnp.uint32))
+        gathered = (nnx.state(model, nnx.Param), jnp.int32(0)) if live else None
+        self._hold(
+            model, optimizer, jnp.zeros((), jnp.uint32), jax.tree.map(jnp.zeros_like, gathered)
+        )
 
     def resize(self, capacities: Mapping[str, int]) -> None:
         """Moves the rows of these tables into others, dropping the oldest if they do not fit."""
@@ -83,11 +92,11 @@ class Trainer:
         for path, layer in table_layers(model).items():
             if (new := replacement(path, old := layer.table)) is not old:
                 layer.load(new)
-        self._hold(model, self.state.optimizer, self.state.step)
+        self._hold(model, *self.state[1:])
 
-    def _hold(self, model: Model, optimizer: optax.OptState, step: Array) -> None:
+    def _hold(self, model: Model, *rest: Any) -> None:
         self._graph, variables = nnx.split(model)
-        self.state = _unshared(TrainState(variables, optimizer, step))
+        self.state = _unshared(TrainState(variables, *rest))
         self.capacities = {
             path: layer.table.capacity for path, layer in table_layers(model).items()
         }
@@ -166,7 +175,7 @@ class Trainer:
 
     def _step(self, state: TrainState, tables: Paths, batch: StepBatch) -> tuple[TrainState, Any]:
         harness, model = self.harness, nnx.merge(self._graph, state.model)
-        before = jax.tree.map(jnp.asarray, (nnx.state(model, DENSE), state.optimizer))
+        before = jax.tree.map(jnp.asarray, nnx.state(model, DENSE))
         with jml.as_served():
             served_logits, found = harness.serve(model, batch.inputs)
         key = jax.random.fold_in(jax.random.key(harness.settings.seed), state.step)
@@ -174,20 +183,26 @@ class Trainer:
             differentiate = jml.value_and_grad(harness.loss, has_aux=True)
             (_, train_logits), grads = differentiate(model, batch, key)
 
+        # A batch that is all padding must not move batch statistics or random streams.
+        active = batch.mask.any()
+        nnx.update(model, _where(active, nnx.state(model, DENSE), before))
+        due, gathered = active, state.gathered
+        if gathered is not None:
+            sums = jax.tree.map(jnp.add, gathered, (grads, batch.mask.sum(dtype=jnp.int32)))
+            grads, events = sums = _where(active, sums, gathered)
+            due = 2 * events >= harness.settings.batch_size
+            gathered = _where(due, jax.tree.map(jnp.zeros_like, sums), sums)
         params = nnx.state(model, nnx.Param)
         with explaining(f"the optimizer of {harness.name}"):
             updates, optimizer = self._optimizer.update(grads, state.optimizer, params)
-            nnx.update(model, optax.apply_updates(params, updates))
-        # A batch that is all padding must not move momentum, batch statistics or random streams.
-        active = batch.mask.any()
-        dense, optimizer = jax.tree.map(
-            functools.partial(jnp.where, active), (nnx.state(model, DENSE), optimizer), before
-        )
-        nnx.update(model, dense)
+            stepped = optax.apply_updates(params, updates), optimizer
+            params, optimizer = _where(due, stepped, (params, state.optimizer))
+        nnx.update(model, params)
         predictions = Predictions(train_logits, served_logits, found)
         sizes = {path: layer.table.size for path, layer in table_layers(model).items()}
         output = StepOutput(predictions, _lost(model), sizes, batch.labels, batch.mask)
-        return TrainState(nnx.state(model), optimizer, state.step + active), (output, changes)
+        state = TrainState(nnx.state(model), optimizer, state.step + active, gathered)
+        return state, (output, changes)
 
     def _pool_step(
         self, state: TrainState, tables: Paths, role: Role, batch: TowerBatch
@@ -210,7 +225,11 @@ def _unshared(state: TrainState) -> TrainState:
     """A buffer can be donated only once, and an optimizer's state may hold the parameters' own."""
     parts: Any = nnx.split_state(state.model, DENSE, ...)
     dense, optimizer = jax.tree.map(jnp.array, (parts[0], state.optimizer))
-    return TrainState(nnx.merge_state(dense, parts[1]), optimizer, state.step)
+    return state._replace(model=nnx.merge_state(dense, parts[1]), optimizer=optimizer)
+
+
+def _where(condition: Array, chosen: Any, other: Any) -> Any:
+    return jax.tree.map(functools.partial(jnp.where, condition), chosen, other)
 
 
 def _lost(model: Model) -> dict[str, Any]:

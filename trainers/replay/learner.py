@@ -61,7 +61,7 @@ class Learner:
         self.harness = Harness(
             experiment.model, schema, experiment.settings, None, training.variant
         )
-        self.trainer, encoding = Trainer(self.harness), schema.encoding
+        self.trainer, encoding = Trainer(self.harness, live=True), schema.encoding
         model = self.trainer.model
         self._publisher = serving.Publisher(
             model, self.harness.published, encoding.example(), per_request=encoding.per_request
