@@ -11,11 +11,13 @@ import jax
 
 from jmemlayer.deltas import logs
 from jmemlayer.storage import paths, processes
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data import sizing
 from jmemlayer.trainers.data.reader import Dataset, Reader
+from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.online import cluster, growth, identity, interface
+from jmemlayer.trainers.online import cluster, growth, identity, interface, transfer
 from jmemlayer.trainers.online.batches import Batcher
 from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.clocks import LogClock
@@ -86,12 +88,22 @@ def train(
         if saved is None:
             folder.refuse_fresh_start()
         parent = _last_checkpoint(start_from, data) if start_from and not saved else None
-        log = _open_log(data, settings, folder, saved, parent, stack, stop, progress)
+        state = saved.read_progress() if saved else {}
+        earlier = checkpoint.schema if (checkpoint := saved or parent) else None
+        log = _open_log(
+            data,
+            settings,
+            folder,
+            earlier,
+            under("supply", state),
+            stack,
+            stop,
+            progress,
+        )
         folder.check(log.identity)
         schema = log.dataset.schema.with_capacities(settings.capacity, settings.embedding_capacity)
         trainer = Trainer(harness := Harness(model_class, schema, settings, mesh), data.follow)
-        shapes, built = identity.of_model(trainer.model) if model else {}, trainer.capacities
-        folder.check(shapes)
+        built = trainer.capacities
         batcher = Batcher(
             harness.schema,
             log.dataset.items,
@@ -103,15 +115,16 @@ def train(
         )
         tally, notes = Tally(schema.encoding.labels, start=(log.total or 0) // 2), []
         if saved:
-            saved.restore(trainer)
-            batcher.set_state(under("batcher", saved.progress))
-            tally.set_state(under("tally", saved.progress))
-        elif parent and (fresh := parent.hand_down(trainer)):
-            notes.append(f"These have new shapes, so they and the optimizer start afresh: {fresh}")
+            transfer.restore(trainer, saved.origin)
+            batcher.set_state(under("batcher", state))
+            tally.set_state(under("tally", state))
+        elif parent:
+            notes += transfer.hand_down(trainer, parent.origin)
+        del state  # It holds a copy of a followed catalogue.
         if saved or parent:
             growth.after_restoring(trainer, built, new_data=not saved)
-        processes.from_first(lambda: folder.begin(flags | log.identity | shapes))
-        folder.check(flags | log.identity | shapes)  # The others must have what the first has.
+        processes.from_first(lambda: folder.begin(flags | log.identity))
+        folder.check(flags | log.identity)  # The others must have what the first has.
 
         caught = stack.enter_context(deferring_signals())
         stage = "Following" if data.follow else "Training"
@@ -161,15 +174,13 @@ def _open_log(
     data: Data,
     settings: Settings,
     folder: RunFolder,
-    saved: Checkpoint | None,
-    parent: Checkpoint | None,
+    earlier: Schema | None,
+    state: Arrays,
     stack: contextlib.ExitStack,
     stop: threading.Event,
     progress: Progress,
 ) -> _OpenLog:
     (scratch := folder.scratch / str(jax.process_index())).mkdir()
-    state = under("supply", saved.progress) if saved else {}
-    earlier = checkpoint.schema if (checkpoint := saved or parent) else None
     if data.follow:
         live = WallClock(data, settings, scratch, folder.rejected, earlier, state, stack, stop)
         return _OpenLog(live, live.dataset, identity.of_data(live.dataset))

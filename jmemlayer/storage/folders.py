@@ -166,8 +166,10 @@ class Folder:
         return array
 
     def verify(self) -> None:
-        """Reads every array, a part at a time, and raises if any is damaged."""
+        """Reads every file and array, a part at a time, and raises if any is damaged."""
         with reporting_damage(self.path):
+            for name in self._files:
+                self.read_file(name)
             for name, array in self._stored.items():
                 size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
                 if size is None:

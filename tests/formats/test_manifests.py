@@ -14,6 +14,8 @@ import pytest
 import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.online import transfer
 from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.run_folder import RunFolder
 from support import training
@@ -40,7 +42,7 @@ def open_artifact(folder):
 
 def open_run(folder):
     saved, settings = Checkpoint.open(RunFolder(folder).checkpoints / "00000000"), Settings(dim=2)
-    saved.restore(training.new_trainer(saved.schema, settings))
+    transfer.restore(training.new_trainer(saved.schema, settings), saved.origin)
 
 
 def places(node, path=()):
@@ -84,6 +86,9 @@ def test_edited_manifests(tmp_path, name, use):
             use(folder)
         except jml.FormatError as error:
             assert str(folder) in str(error) and "\n" not in str(error)
+            refused += 1
+        except InputError as error:  # It describes a model that its arrays do not fit.
+            assert "not those of the run's checkpoint" in str(error)
             refused += 1
         except MemoryError as error:
             assert "bytes on this host" in str(error)  # Refused, and not attempted.

@@ -1,6 +1,6 @@
 """The items or the users of a run: their features as tokens, and when each of them exists."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xxhash
@@ -49,13 +49,16 @@ class Catalogue:
     listed, whose features are all unknown. Times are in microseconds since 1970.
     """
 
-    def __init__(self, features: Sequence[Feature] = (), records: Arrays | None = None) -> None:
+    def __init__(
+        self, features: Sequence[Feature] = (), records: Arrays | None = None, room: int = 0
+    ) -> None:
+        """`room` is the number of rows to allocate at once. It grows past that if it must."""
         self.features = tuple(features)
         self._length = 0
         # Each array ends in at least one spare row of zeros, which is row -1.
-        self._arrays = {name: np.zeros(1, np.int64) for name in _LIFETIME}
+        self._arrays = {name: np.zeros(room + 1, np.int64) for name in _LIFETIME}
         for index, feature in enumerate(features):
-            self._arrays[f"ids{index}"], self._arrays[f"weights{index}"] = feature.unknown(1)
+            self._arrays[f"ids{index}"], self._arrays[f"weights{index}"] = feature.unknown(room + 1)
         # Sorted keys over their rows. New ones gather in the second until merging is worth it.
         self._indexes = [np.zeros((2, 0), np.int64)] * 2
         self.update(records or {})
@@ -93,10 +96,21 @@ class Catalogue:
                 grown = np.zeros((size, *array.shape[1:]), array.dtype)
                 grown[: len(array)] = array
                 self._arrays[name] = array = grown
+            if name not in records:
+                continue
             values = records[name][picked]
             changed |= (array[rows] != values).any(axis=tuple(range(1, array.ndim)))
             array[rows] = values
         return rows[changed]
+
+    def redefine(self, feature: Feature, values: Mapping[int, str]) -> None:
+        """Gives a feature another kind. `values` has its text, by key, wherever it is known."""
+        index = [each.name for each in self.features].index(feature.name)
+        self.features = (*self.features[:index], feature, *self.features[index + 1 :])
+        ids, weights = feature.unknown(len(self._arrays["keys"]))
+        rows = self.rows_of(np.fromiter(values, np.int64, len(values)))
+        ids[rows], weights[rows] = feature.tokenize(list(values.values()))
+        self._arrays[f"ids{index}"], self._arrays[f"weights{index}"] = ids, weights
 
     def records(self) -> Arrays:
         """An update that rebuilds it."""

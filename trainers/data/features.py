@@ -22,7 +22,7 @@ _NAMES_CODES = re.compile(r"(?i:(^|[\s_-])(id|tag|genre|code|category)s?$)|[a-z]
 _NAMES_LISTS = re.compile(r"(?i)(^|[\s_-])(ids|tags|genres|codes|categories)$")
 _QUANTITY = r"^(-?\p{Sc}\pZ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(\pZ?[%\p{Sc}]|\pZ\pL{1,5}))$"
 _WHERE = "under [columns] in a --config file"
-_TELLING_CELLS = 1000
+TELLING_CELLS = 1000
 _POWERS = 2.0 ** (np.arange(-20, 81) / 2)
 _OPEN_EDGES = tuple(np.concatenate([-_POWERS[::-1], [0], _POWERS]).astype(np.float32).tolist())
 
@@ -49,7 +49,7 @@ def fit_feature(
     """
     text = cells.as_feature_text(sample).drop_null()
     numbers, place = cells.as_numbers(text), f"{source.path}: column {name!r}"
-    early = source.followed and len(text) < _TELLING_CELLS
+    early = source.followed and len(text) < TELLING_CELLS
     codes = _NAMES_CODES.search(name.strip())
     if declared in ("number", "integer") or not (declared or codes):
         _refuse_thousands(name, text, source, f", or set its kind {_WHERE}", bool(declared))

@@ -8,10 +8,13 @@ import pyarrow as pa
 
 from jmemlayer.serving.encoding import cells
 from jmemlayer.serving.encoding.features import Feature, canonical_name
+from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data import validation
 from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined, last_of_each
 from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
+from jmemlayer.trainers.data.records import Records
+from jmemlayer.trainers.data.revising import OpenColumns
 from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError
@@ -20,7 +23,10 @@ from jmemlayer.trainers.errors import InputError
 class Listing:
     """A catalogue's first records, whose IDs and times are checked and whose features are text."""
 
-    def __init__(self, source: Source, parser: CatalogueParser) -> None:
+    def __init__(
+        self, source: Source, parser: CatalogueParser, open_columns: OpenColumns | None = None
+    ) -> None:
+        self._open_columns = open_columns or OpenColumns()
         self.source, self._parser = source, parser
         self.notes: list[str] = []
         # A Python source may never end, and a tower cannot be built before its columns show.
@@ -33,6 +39,7 @@ class Listing:
         self._records = [records for records, _ in good]
         parsed = joined([parsed for _, parsed in good]) or Catalogue().records()
         self._rows = last_of_each(parsed["keys"])
+        self._keys = parsed["keys"][self._rows]
         self._arrival = parsed["arrival"][self._rows]
         if (repeated := len(parsed["keys"]) - len(self._rows)) and not source.followed:
             place = f"{source.path}: column {parser.ids.column!r}"
@@ -71,10 +78,27 @@ class Listing:
                 )
                 features.append(inherit(feature, earlier))
                 self.notes += notes
+                if self.source.followed and features[-1] is feature:
+                    self._open_columns.watch(name, sample)
         return self._tokenized(features)
 
     def _tokenized(self, features: Sequence[Feature]) -> Catalogue:
-        parts = self.source.sift(self._records, lambda each: self._parser.parse(each, features))
-        parsed = joined(list(parts))
-        rows = last_of_each(parsed["keys"]) if parsed else None
-        return Catalogue(features, {name: array[rows] for name, array in parsed.items()})
+        """A part at a time, since a large catalogue must not be in memory several times over."""
+
+        def parse(records: Records) -> Arrays:
+            parsed = self._parser.parse(records, features)
+            self._open_columns.note(records, parsed["keys"])
+            return parsed
+
+        # A finite catalogue is in order of key, so that the order of its file has no effect.
+        order = {} if self.source.followed else {"keys": self._keys}
+        catalogue, self._records = (
+            Catalogue(features, order, room=len(self._keys)),
+            self._records[::-1],
+        )
+        for parsed in self.source.sift(
+            (self._records.pop() for _ in range(len(self._records))), parse
+        ):
+            catalogue.update(parsed)
+        pa.default_memory_pool().release_unused()
+        return catalogue

@@ -21,6 +21,7 @@ from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, 
 from jmemlayer.trainers.data.id_spaces import IdSpace, unchanged_on_error
 from jmemlayer.trainers.data.listing import Listing
 from jmemlayer.trainers.data.records import Records, Wanted, among
+from jmemlayer.trainers.data.revising import OpenColumns
 from jmemlayer.trainers.data.schema import Capacities, Schema
 from jmemlayer.trainers.data.sources import FollowedSource, Following, Source
 from jmemlayer.trainers.data.times import NEVER
@@ -69,6 +70,7 @@ class Reader:
         self._event_parser = EventParser(data, self._user_ids, self._item_ids)
         self._item_parser = CatalogueParser(self._item_ids, data.item_time, data.retire_time)
         self._opening: list[Records] = []
+        self._open_events, self._open_items = map(OpenColumns, positions.get("open", (None, None)))
 
         def open_source(role: str, required: Sequence[str], wanted: Wanted) -> Any:
             given = getattr(data, role)
@@ -101,7 +103,7 @@ class Reader:
         items that have arrived by then. The columns of an `earlier` schema keep theirs.
         """
         data, settings = self._data, self._settings
-        items = self.items and Listing(self.items, self._item_parser)
+        items = self.items and Listing(self.items, self._item_parser, self._open_items)
         users = self._users and Listing(self._users, CatalogueParser(self._user_ids))
         opening = self.events.opening(SAMPLE_ROWS)
         sources = [source for source in (self.events, self.items, self._users) if source]
@@ -139,11 +141,11 @@ class Reader:
                 known.sample(name, sample_stride(len(known))),
                 known.distinct_cells(name),
             )
-            features[name], remarks = fit_feature(
-                name, sample, cells, self.events, settings.kind_of(name)
-            )
-            features[name] = inherit(features[name], earlier.encoding.features if earlier else ())
+            fitted, remarks = fit_feature(name, sample, cells, self.events, settings.kind_of(name))
+            features[name] = inherit(fitted, earlier.encoding.features if earlier else ())
             notes += remarks
+            if data.follow and features[name] is fitted:
+                self._open_events.watch(name, sample)
         # The starting rates come from the first half only, which the metrics leave out.
         labels = log.read(0, min(half, _RATE_EVENTS)).labels
         rates = tuple(((labels.sum(axis=0) + 0.5) / (len(labels) + 1)).tolist())
@@ -182,6 +184,7 @@ class Reader:
                 for feature in features:
                     with located(records.file, feature.name):
                         feature.tokenize(events.features[feature.name])
+            self._open_events.note(events.features)
             return events
 
         taken, self._opening = self._opening or self.events.take(), []
@@ -196,6 +199,7 @@ class Reader:
             with unchanged_on_error(self._item_ids):
                 parsed = self._item_parser.parse(records, features)
                 validation.check_lifetimes(records.file, self._item_parser, parsed)
+            self._open_items.note(records, parsed["keys"])
             return parsed
 
         taken = self.items.take() if self.items else []
@@ -204,11 +208,21 @@ class Reader:
         self.items.report_missing(taken, [feature.name for feature in features])
         return joined(list(self.items.sift(taken, parse)))
 
+    def revisions(self, schema: Schema) -> Any:
+        """As JSON, the features of the events, and of the items, that new values have changed."""
+        of_events = self._open_events.revise(schema.event_features, self.events, self._settings)
+        of_items = self._open_items.revise(schema.item_features, self.items, self._settings)
+        return {
+            "events": [dataclasses.asdict(feature) for feature, _ in of_events],
+            "items": [(dataclasses.asdict(f), list(values.items())) for f, values in of_items],
+        }
+
     def positions(self) -> dict[str, Any]:
         """Where the followed sources stand after all that was taken, as JSON."""
         return {
             "events": self.events.position,
             "items": self.items and self.items.position,
+            "open": [self._open_events.to_json(), self._open_items.to_json()],
             "expected": self.events.expected,
             "user_ids": self._user_ids.signs,
             "item_ids": self._item_ids.signs,

@@ -1,6 +1,7 @@
 """What is fitted to the data before the first step, and then fixes every batch and table."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
@@ -45,6 +46,23 @@ class Schema:
         """The features whose values are in the events, and not in a catalogue."""
         listed = (*self.item_served, *self.user_served)
         return tuple(feature for feature in self.encoding.features if feature.name not in listed)
+
+    def with_features(self, of_events: Sequence[Feature], of_items: Sequence[Feature]) -> Self:
+        """With these features in place of those of the same names."""
+
+        def swapped(old: Sequence[Feature], new: Sequence[Feature]) -> tuple[Feature, ...]:
+            by_name = {feature.name: feature for feature in new}
+            return tuple(by_name.get(feature.name, feature) for feature in old)
+
+        served, encoding = (
+            [*of_events, *(f for f in of_items if f.name in self.item_served)],
+            self.encoding,
+        )
+        context, always_on = swapped(encoding.context, served), swapped(encoding.always_on, served)
+        encoding = dataclasses.replace(encoding, context=context, always_on=always_on)
+        return dataclasses.replace(
+            self, encoding=encoding, item_features=swapped(self.item_features, of_items)
+        )
 
     def with_capacities(self, capacity: int | None, embedding_capacity: int | None) -> Self:
         """With the capacities that the user has set, in place of those that were fitted."""

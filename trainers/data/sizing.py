@@ -14,7 +14,7 @@ from jmemlayer.trainers.data.schema import Capacities, Schema
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import located
 
-_GROWTH = 2  # A followed run's tables have room for this many times the IDs at its start,
+_GROWTH = 1.25  # A followed run's tables start with room for this many times its first IDs,
 _MIN_FOLLOWED_IDS = 2**16  # and for this many of each sort.
 
 
@@ -63,14 +63,15 @@ def count(
 
 def capacities(counts: Counts, settings: Settings, user_tower: bool, followed: bool) -> Capacities:
     def room(ids: int) -> int:
-        return max(_GROWTH * ids, _MIN_FOLLOWED_IDS) if followed else ids
+        return max(int(_GROWTH * ids), _MIN_FOLLOWED_IDS) if followed else ids
 
     items, users = room(counts.items.total), room(counts.users.total)
-    served = counts.served_tokens * (_GROWTH if followed else 1)
+    # Only an item with events has an ID embedding, and a followed run's table can grow for more.
+    served = counts.served_tokens + (room(counts.items.seen) if followed else items)
     return Capacities(
         item_memory=settings.capacity or slots(items),
         user_memory=slots(users) if user_tower else 0,
-        embeddings=settings.embedding_capacity or slots(users + items + served),
+        embeddings=settings.embedding_capacity or slots(users + served),
         tower_embeddings=settings.embedding_capacity or slots(room(counts.tower_tokens)),
     )
 

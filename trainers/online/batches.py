@@ -43,7 +43,7 @@ class StepBatch(NamedTuple):
 class Steps(NamedTuple):
     batches: StepBatch  # Stacked; only this process's share.
     retired: np.ndarray  # The keys of items to delete afterwards.
-    events: int
+    with_events: int  # The steps that have any.
     pool_rows: np.ndarray  # For each step that is not padding, the items that the pool gave.
 
 
@@ -82,8 +82,8 @@ class Batcher:
         credits = schema.capacities.item_memory // _SLOTS_PER_CREDIT
         self._credit = self._max_credit = _EVENTS_PER_CREDIT * credits
 
-    def stack(self, events: Events, steps: int) -> Steps:
-        """A step that is left with no events is all padding, its pool too, unless it is the first.
+    def stack(self, events: Events, steps: int, pooled: int = 1) -> Steps:
+        """A step with no events is all padding, unless it is among the first `pooled` ones.
 
         A step's time is that of its first event, so no item is cached before it exists.
         """
@@ -93,10 +93,12 @@ class Batcher:
             self.met_listed_item = bool(
                 len(self.items) and (self.items.rows_of(events.item) >= 0).any()
             )
-        item_rows, background, user_rows, retired = self._turns(events, places)
-        pool_rows = (item_rows >= 0).sum(axis=1)[: max(1, -(-len(events) // self.batch_size))]
+        with_events = -(-len(events) // self.batch_size)
+        pooled = max(pooled, with_events)
+        item_rows, background, user_rows, retired = self._turns(events, places, pooled)
+        pool_rows = (item_rows >= 0).sum(axis=1)[:pooled]
         batches = self._lay_out(events, places, item_rows, background, user_rows)
-        return Steps(batches, self._retired_keys(retired, events), len(events), pool_rows)
+        return Steps(batches, self._retired_keys(retired, events), with_events, pool_rows)
 
     def without_pools(self, events: Events | None = None) -> StepBatch:
         """One step in which the pools are padding. With no events either, it changes nothing."""
@@ -178,13 +180,11 @@ class Batcher:
     def _no_turns(self, steps: int) -> list[np.ndarray]:
         return [np.full((steps, size), -1) for size in self._turn_sizes]
 
-    def _turns(self, events: Events, places: np.ndarray) -> tuple[np.ndarray, ...]:
+    def _turns(self, events: Events, places: np.ndarray, pooled: int) -> tuple[np.ndarray, ...]:
         """By step, the items' rows, those of them in the background, and the users' rows."""
         items, background, users = self._no_turns(len(places))
         retired = []
-        for step, count in enumerate((places >= 0).sum(axis=1).tolist()):
-            if step and not count:
-                break
+        for step, count in enumerate((places[:pooled] >= 0).sum(axis=1).tolist()):
             now = int(events.time[places[step, 0]]) if count else self.pool.now
             turn = self.pool.turn(now, items.shape[1])
             self._credit = min(self._credit + count, self._max_credit)

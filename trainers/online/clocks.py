@@ -36,6 +36,7 @@ class Clock(Protocol):
     live: bool  # Whether the loop waits for events, and so has time to refresh the pool alone.
     steps_per_call: int  # The steps that are compiled into one call to the device.
     now: int  # In microseconds since 1970: the time of the last arrivals, or of the start.
+    timeout: int  # In microseconds: the longest that it waits.
     ended: bool  # Whether the last event has been taken.
 
     def take(self, backlog: Backlog) -> Arrivals:
@@ -45,7 +46,7 @@ class Clock(Protocol):
 class LogClock:
     """A finite log, as fast as it can be trained on. The time is that of the events."""
 
-    live, rejected = False, 0
+    live, timeout, rejected = False, 0, 0
 
     def __init__(self, log: EventLog, batch_size: int, state: Arrays) -> None:
         self.steps_per_call = max(1, min(EVENTS_PER_CALL, len(log)) // batch_size)

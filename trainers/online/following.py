@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import json
+import logging
 import threading
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from jmemlayer.serving.encoding.features import Feature
 from jmemlayer.storage import processes
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
@@ -20,6 +23,8 @@ from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.data.sources import Following
 from jmemlayer.trainers.online.clocks import EVENTS_PER_CALL, Arrivals, Backlog
 from jmemlayer.trainers.online.state import prefixed, under
+
+_LOG = logging.getLogger("jmemlayer")
 
 
 class WallClock:
@@ -49,6 +54,8 @@ class WallClock:
         stop: threading.Event,
     ) -> None:
         self._settings, self.rejected, self.ended = settings, 0, False
+        self.timeout = round(settings.timeout * 1e6)
+        self._revisions: dict[str, Any] = {}
 
         def begin() -> Arrays:
             positions = json.loads(str(state["intake/positions"])) if state else {}
@@ -72,20 +79,39 @@ class WallClock:
             self.dataset = _from_arrays(began)
 
     def take(self, backlog: Backlog) -> Arrivals:
+        """Gives no events if they have changed the schema, so that the run can adopt it first."""
+
         def receive() -> Arrays:
-            events = self._wait_for_events(
-                0 if backlog == Backlog.URGENT else self._settings.timeout
-            )
+            self._wait_for_events(0 if backlog == Backlog.URGENT else self._settings.timeout)
             items = self._reader.take_items(self.dataset.schema.item_features)
+            revisions = self._reader.revisions(self.dataset.schema)
+            events = self._pending[:0] if any(revisions.values()) else self._take_events()
             ended = self._reader.events.loader.ended and not len(self._pending)
-            status = {"status": np.array([_now(), self._rejects.count, ended])}
+            status = {
+                "status": np.array(json.dumps([_now(), self._rejects.count, ended, revisions]))
+            }
             return prefixed("events", events.to_arrays()) | prefixed("items", items) | status
 
         arrived = processes.from_first(receive)
-        self.now, self.rejected, self.ended = arrived["status"].tolist()
-        return Arrivals(
-            Events.from_arrays(under("events", arrived), self._names), under("items", arrived)
-        )
+        self.now, self.rejected, self.ended, self._revisions = json.loads(str(arrived["status"]))
+        events = Events.from_arrays(under("events", arrived), self._names)
+        return Arrivals(events, under("items", arrived))
+
+    def revise(self) -> Schema | None:
+        """Applies what the last arrivals showed of the columns' kinds. Returns any new schema."""
+        if not any(self._revisions.values()):
+            return None
+        of_events = list(map(Feature.from_json, self._revisions["events"]))
+        of_items = [Feature.from_json(feature) for feature, _ in self._revisions["items"]]
+        for feature, (_, values) in zip(of_items, self._revisions["items"], strict=True):
+            self.dataset.items.redefine(feature, dict(values))
+        for feature in (*of_events, *of_items):
+            _LOG.info(
+                "From its values so far, column %r is read as: %s.", feature.name, feature.kind
+            )
+        schema, self._revisions = self.dataset.schema.with_features(of_events, of_items), {}
+        self.dataset = dataclasses.replace(self.dataset, schema=schema)
+        return schema
 
     def get_state(self) -> Arrays:
         """The position after all that was taken. Only the first process has it."""
@@ -113,18 +139,21 @@ class WallClock:
         if parts := list(self._reader.take_events(self.dataset.schema.event_features)):
             self._pending = Events.joined([self._pending, *parts])
 
-    def _wait_for_events(self, timeout: float) -> Events:
-        """Whole batches; or at the timeout, what there is."""
+    def _wait_for_events(self, timeout: float) -> None:
+        """Until there is a whole batch."""
         deadline, size = time.monotonic() + timeout, self._settings.batch_size
-        most = max(EVENTS_PER_CALL // size, 1) * size
         while True:
-            if len(self._pending) < most:
+            if len(self._pending) < max(EVENTS_PER_CALL, size):
                 self._receive_events()
             left = deadline - time.monotonic()
             if len(self._pending) >= size or left <= 0:
                 break
             self._reader.events.wait(left)
-        count = min(len(self._pending), most)
+
+    def _take_events(self) -> Events:
+        """Whole batches; or if there is none, what there is."""
+        size = self._settings.batch_size
+        count = min(len(self._pending), max(EVENTS_PER_CALL, size))
         count -= count % size if count >= size else 0
         events, self._pending = self._pending[:count], self._pending[count:]
         return events

@@ -4,16 +4,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jax
-import xxhash
-from flax import nnx
-
-from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.reader import Dataset
 from jmemlayer.trainers.online.model import Model
-from jmemlayer.trainers.online.steps import DENSE
 
 _COLUMNS = ("user", "item", "time", "context", "always_on", "item_time", "retire_time", "follow")
 
@@ -45,12 +39,3 @@ def of_data(dataset: Dataset, log: EventLog | None = None) -> dict[str, str]:
         return users
     events = {"the content of the events": f"{len(log):,} events, digest {log.digest()}"}
     return events | {"the content of --items": dataset.items.describe()} | users
-
-
-def of_model(model: Model) -> dict[str, str]:
-    """The shape of each variable and table. A model's code may change as long as they stay."""
-    dense = jax.tree.leaves_with_path(nnx.state(model, DENSE))
-    shapes = [(jax.tree_util.keystr(path, simple=True), array.shape) for path, array in dense]
-    tables = [(path, x.table.dim) for path, x in table_layers(model).items()]
-    digest = xxhash.xxh3_64_hexdigest(repr(shapes + sorted(tables)).encode())
-    return {"the model's shape": f"{len(shapes)} arrays, {len(tables)} tables, digest {digest}"}

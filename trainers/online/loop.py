@@ -15,6 +15,8 @@ from jmemlayer.trainers.online.metrics import Predictions, Tally, refuse_diverge
 from jmemlayer.trainers.online.steps import StepOutput, Trainer
 
 _SWEEP_ROWS = 4096
+_LAP_TIMEOUTS = 300  # A live pool goes round in this many timeouts, however few events come,
+_MOST_POOL_STEPS = 16  # as far as this many steps in a turn allow. More would hold up the events.
 
 
 class Loop:
@@ -40,6 +42,7 @@ class Loop:
         self._publish, self._on_events = publish, on_events
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
+        self._owed = 0.0  # The steps by which the pool is behind its lap.
         self._running: list[StepOutput] = []
         # The steps until the pools have been round once: since the start, and since the last event.
         self._unwritten = self._stale = batcher.steps_per_lap()
@@ -76,6 +79,10 @@ class Loop:
         self._unwritten = 0
         self.settle()
 
+    def refresh_soon(self) -> None:
+        """Has the pools go round once more, since every cached row is out of date."""
+        self._stale = self.batcher.steps_per_lap()
+
     def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray) -> None:
         for batch in sweep(catalogue, rows, _SWEEP_ROWS):
             self.tally.add_lost(self.trainer.refresh(role, batch))
@@ -83,7 +90,7 @@ class Loop:
 
     def _next_steps(self) -> Steps | None:
         clock, batcher, pool = self.clock, self.batcher, self.batcher.pool
-        urgent = pool.urgent or self._unwritten > 0
+        urgent, before = pool.urgent or self._unwritten > 0, clock.now
         events, items = clock.take(Backlog.URGENT if urgent else Backlog(self._stale > 0))
         if not clock.live:
             self.ended = clock.ended
@@ -97,12 +104,13 @@ class Loop:
             return None
         if len(events):
             self.lag = (clock.now - float(np.median(events.time))) / 1e6
-        count = max(1, -(-len(events) // batcher.batch_size))
-        self._unwritten -= count
-        self._stale = batcher.steps_per_lap() if len(events) else self._stale - 1
-        return batcher.stack(
-            dataclasses.replace(events, time=np.full(len(events), clock.now)), count
-        )
+        waited = min(clock.now - before, clock.timeout) / (_LAP_TIMEOUTS * clock.timeout)
+        owed = min(self._owed + waited * batcher.steps_per_lap(), _MOST_POOL_STEPS)
+        count = max(1, -(-len(events) // batcher.batch_size), int(owed))
+        self._owed, self._unwritten = max(owed - count, -_MOST_POOL_STEPS), self._unwritten - count
+        self._stale = batcher.steps_per_lap() if len(events) else self._stale - count
+        events = dataclasses.replace(events, time=np.full(len(events), clock.now))
+        return batcher.stack(events, count, pooled=count)
 
     def _wait(self) -> list[StepOutput]:
         """Predictors get nothing from a step that diverged."""

@@ -131,7 +131,7 @@ class Tally:
         pool_rows = steps.pool_rows if steps else np.zeros(1)
         self.steps.update(
             all=len(pool_rows),
-            dummy=int(not (steps and steps.events)),
+            dummy=len(pool_rows) - (steps.with_events if steps else 0),
             pool_dummy=int((pool_rows == 0).sum()),
         )
 

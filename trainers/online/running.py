@@ -13,7 +13,8 @@ import jax
 from jmemlayer import serving
 from jmemlayer.storage import processes
 from jmemlayer.trainers.config import Data
-from jmemlayer.trainers.online import checkpoints, growth
+from jmemlayer.trainers.data.schema import Schema
+from jmemlayer.trainers.online import checkpoints, growth, transfer
 from jmemlayer.trainers.online.batches import Batcher
 from jmemlayer.trainers.online.clocks import LogClock
 from jmemlayer.trainers.online.following import WallClock
@@ -47,7 +48,7 @@ class Run:
         on_events: Callable[[int], None],
     ) -> None:
         self._data, self._folder, self._stream = data, folder, stream
-        self._clock, self._trainer = clock, trainer
+        self._clock = clock
         self._streamer: serving.Streamer | None = None
         self.loop = Loop(
             clock, batcher, trainer, tally, self._publish, lambda p: on_events(len(p.found))
@@ -74,6 +75,8 @@ class Run:
                 if self._clock.live and time.monotonic() >= report_at:
                     self._folder.write_metrics(self.metrics(finished=False))
                     report_at = time.monotonic() + _METRICS_SECONDS
+            if isinstance(self._clock, WallClock):  # A finite log was known whole from the start.
+                self._adapt(self._clock.revise())
             idle = self._saving is None or self._saving.done()
             due = unsaved and idle and time.monotonic() >= self._save_at
             stop, due = processes.anywhere(stopping(), due)
@@ -82,8 +85,6 @@ class Run:
             if due:
                 self._save_and_go_on()
                 unsaved = False
-            if self._clock.live:  # A finite log's IDs were counted beforehand.
-                self._grow()
         return True
 
     def end(self, finished: bool) -> None:
@@ -118,6 +119,10 @@ class Run:
             if self._monitor:
                 stack.callback(self._monitor.close)
 
+    @property
+    def _trainer(self) -> Trainer:
+        return self.loop.trainer
+
     def _start_streaming(self) -> None:
         trainer, encoding = self._trainer, self._trainer.harness.schema.encoding
         pacing: dict[str, Any] = {} if self._clock.live else {"interval": _FINITE_LOG_INTERVAL}
@@ -139,18 +144,30 @@ class Run:
         if self._streamer:
             self._streamer.update(lambda: self._trainer.state.model, changes)
 
-    def _grow(self) -> None:
-        """Predictors keep what they have until the snapshot of the larger tables is there."""
-        if capacities := growth.larger_capacities(self._trainer, self.loop.tally.sizes):
-            assert self._streamer
-            self._streamer.flush(self._trainer.state.model, timeout=1)
-            self._streamer.abort()
-            self._trainer.resize(capacities)
-            for path in capacities:
-                _LOG.info(
-                    "The table %s grew to %s rows.", path, f"{self._trainer.capacities[path]:,}"
-                )
-            self._start_streaming()
+    def _adapt(self, schema: Schema | None) -> None:
+        """Grows the tables that need it, and rebuilds the model if there is a new `schema`.
+
+        Predictors keep what they have until the next snapshot is there.
+        """
+        capacities = growth.larger_capacities(self._trainer, self.loop.tally.sizes)
+        if not (capacities or schema):
+            return
+        assert self._streamer
+        self._streamer.flush(self._trainer.state.model, timeout=1)
+        self._streamer.abort()
+        self._streamer = None
+        self._trainer.resize(capacities)
+        for path in capacities:
+            _LOG.info("The table %s grew to %s rows.", path, f"{self._trainer.capacities[path]:,}")
+        if schema:
+            settings, origin = self._trainer.harness.settings, transfer.origin_of(self._trainer)
+            schema = schema.with_capacities(settings.capacity, settings.embedding_capacity)
+            self.loop.trainer = Trainer(self._trainer.harness.with_schema(schema), live=True)
+            self.loop.batcher.schema = self._trainer.harness.schema
+            for note in transfer.hand_down(self._trainer, origin):
+                _LOG.warning("%s", note)
+            self.loop.refresh_soon()
+        self._start_streaming()
 
     def _checkpoint(self, copy: bool) -> Callable[[], None]:
         self.loop.settle()

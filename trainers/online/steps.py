@@ -25,7 +25,7 @@ from jmemlayer.trainers.online.metrics import Predictions
 from jmemlayer.trainers.online.model import Model
 
 _RETIRED_PER_CALL = 1024
-DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
+_DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
 Paths = tuple[str, ...]
 
 
@@ -175,7 +175,7 @@ class Trainer:
 
     def _step(self, state: TrainState, tables: Paths, batch: StepBatch) -> tuple[TrainState, Any]:
         harness, model = self.harness, nnx.merge(self._graph, state.model)
-        before = jax.tree.map(jnp.asarray, nnx.state(model, DENSE))
+        before = jax.tree.map(jnp.asarray, nnx.state(model, _DENSE))
         with jml.as_served():
             served_logits, found = harness.serve(model, batch.inputs)
         key = jax.random.fold_in(jax.random.key(harness.settings.seed), state.step)
@@ -185,7 +185,7 @@ class Trainer:
 
         # A batch that is all padding must not move batch statistics or random streams.
         active = batch.mask.any()
-        nnx.update(model, _where(active, nnx.state(model, DENSE), before))
+        nnx.update(model, _where(active, nnx.state(model, _DENSE), before))
         due, gathered = active, state.gathered
         if gathered is not None:
             sums = jax.tree.map(jnp.add, gathered, (grads, batch.mask.sum(dtype=jnp.int32)))
@@ -223,7 +223,7 @@ class Trainer:
 
 def _unshared(state: TrainState) -> TrainState:
     """A buffer can be donated only once, and an optimizer's state may hold the parameters' own."""
-    parts: Any = nnx.split_state(state.model, DENSE, ...)
+    parts: Any = nnx.split_state(state.model, _DENSE, ...)
     dense, optimizer = jax.tree.map(jnp.array, (parts[0], state.optimizer))
     return state._replace(model=nnx.merge_state(dense, parts[1]), optimizer=optimizer)
 

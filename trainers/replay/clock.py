@@ -59,7 +59,7 @@ class EventClock:
         self, log: ReplayLog, schedule: Schedule, delays: Delays, before: Callable[[int], None]
     ) -> None:
         self._events, self._schedule, self._before = log.events, schedule, before
-        self._timeout = microseconds(delays.pool_interval)
+        self.timeout = microseconds(delays.pool_interval)
         self._wakes = self.taken = 0
         self.now, self.ended = schedule.start, False
 
@@ -68,7 +68,7 @@ class EventClock:
         if not self.ended:
             waits = {
                 Backlog.URGENT: self.now,
-                Backlog.STALE: next_multiple(self.now, self._timeout),
+                Backlog.STALE: next_multiple(self.now, self.timeout),
             }
             due = int(self._schedule.times[self._wakes])
             self.now = min(due, waits.get(backlog, NEVER))

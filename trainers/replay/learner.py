@@ -108,7 +108,7 @@ class Learner:
             if steps := loop.turn():
                 keys = np.asarray(steps.batches.items.ids)[steps.batches.items.mask]
                 self.written[np.searchsorted(log.keys, keys)] = clock.now, self.steps
-                self.steps, self._changed = self.steps + (steps.events > 0), True
+                self.steps, self._changed = self.steps + steps.with_events, True
 
     def send(self) -> None:
         """Hands the subscribers all that has changed."""

@@ -15,6 +15,7 @@ import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.trainers import Side
 from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.online import transfer
 from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.run_folder import RunFolder
 from jmemlayer.trainers.replay.compare import compare
@@ -56,7 +57,7 @@ def stopped(data, model, tmp_path_factory):
     train(data, SETTINGS, run, progress, model=model, devices=1, stop=stop)
     with training.read(data, SETTINGS) as dataset:
         trainer = training.new_trainer(dataset.schema, SETTINGS, chosen(model))
-        Checkpoint.newest(RunFolder(run).checkpoints).restore(trainer)
+        transfer.restore(trainer, Checkpoint.newest(RunFolder(run).checkpoints).origin)
         dataset.schema = trainer.harness.schema  # Without user features, if it has no such tower.
         return run, trainer, dataset, list(training.calls(dataset, SETTINGS))
 

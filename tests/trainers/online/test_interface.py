@@ -121,7 +121,9 @@ def test_a_run_resumes_only_with_a_model_of_the_same_shape(tmp_path):
     train(DATA, SETTINGS, tmp_path, model=broken(), devices=1, stop=Stopped())
     with pytest.raises(InputError, match='--model was "Broken" and is null'):
         train(DATA, SETTINGS, tmp_path, devices=1)
-    with pytest.raises(InputError, match=r"model's shape was \"2 arrays.* is \"4 arrays"):
+    with pytest.raises(
+        InputError, match=r"run's checkpoint: more.bias, more.kernel, the optimizer"
+    ):
         train(DATA, SETTINGS, tmp_path, model=broken(__init__=wider), devices=1)
 
 

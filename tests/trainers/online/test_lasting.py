@@ -24,6 +24,10 @@ from jmemlayer.trainers.data import sizing
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.online import growth, metrics
+from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.online.checkpoints import Checkpoint
+from jmemlayer.trainers.online.clocks import Arrivals
+from jmemlayer.trainers.online.loop import Loop
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import train
 from support import training
@@ -165,12 +169,84 @@ def test_two_halves_train_as_well_as_the_whole(tmp_path):
     more = table[8192:16_384].append_column("hour", [np.arange(8192) % 24])
     changed = Settings(dim=8, learning_rate=0.001, capacity=5000)
     added = run("added", more, ("device", "hour"), changed, start_from=tmp_path / "first")
-    assert "['head.unknown_user']" in added.notes[0]
+    assert "start afresh: head.unknown_user, the optimizer." in added.notes[0]
     assert held_out_loss("added") < held_out_loss("first")
     with pytest.raises(InputError, match="--from needs the same model, dim and labels"):
         run("wider", more, settings=Settings(dim=16), start_from=tmp_path / "first")
     with pytest.raises(InputError, match="holds no checkpoint"):
         run("orphan", more, start_from=tmp_path / "wider")
+
+
+def test_columns_that_were_empty_at_the_start_get_the_kinds_of_their_values(tmp_path):
+    rng, size = np.random.default_rng(0), 12_000
+    tags, price, items = (
+        rng.integers(20, size=(size, 3)),
+        rng.uniform(10, 14, size),
+        np.arange(1500),
+    )
+    columns = events(0, size) | {"i": rng.choice(items, size), "price": price}
+    columns["tags"] = ["|".join(map(str, row)) for row in tags]
+    logit = 2 * (price - 12) + 2 * (tags % 2).sum(axis=1) - 3 + 3 * (columns["i"] % 2) - 1.5
+    columns["y"] = (rng.logistic(size=size) < logit).astype(int)
+    listing = {"i": items, "genres": [f"g{i % 5}|odd{i % 2}" for i in items]}
+    data = dataclasses.replace(log(columns), context=("price", "tags"), items=listing)
+    settings = Settings(dim=4, batch_size=128, timeout=0.01)
+    finite = train(data, settings, tmp_path / "finite", devices=1)
+
+    late_events, late_items = queue.Queue(), queue.Queue()
+    late_items.put({"i": 0, "genres": None})
+    sources = {"events": iter(late_events.get, None), "items": iter(late_items.get, None)}
+
+    def send(stage, done, total):
+        if stage == "Following" and not late_events.unfinished_tasks:
+            for source, element in ((late_items, listing), (late_events, columns)):
+                source.put(element), source.put(None)
+
+    followed = dataclasses.replace(data, follow=True, **sources)
+    result = train(followed, settings, tmp_path / "followed", send, devices=1)
+    assert result.metrics["events"] == size
+    schemas = [
+        Checkpoint.newest(tmp_path / name / "checkpoint").schema for name in ("finite", "followed")
+    ]
+    assert [f.kind for f in (*schemas[1].encoding.context, *schemas[1].item_features)] == [
+        "number",
+        "list",
+        "list",
+    ]
+    assert (schemas[0].encoding, schemas[0].item_features) == (
+        schemas[1].encoding,
+        schemas[1].item_features,
+    )
+
+    def loss(name):
+        predictor = serving.Predictor.load(tmp_path / name)
+        inputs = predictor.encoding.encode({k: columns[k] for k in predictor.encoding.columns})
+        return reference.log_loss(columns["y"], predictor.predict(inputs)["scores"])
+
+    assert finite.metrics["labels"]["y"]["served_ne"] < 0.65
+    assert loss("followed") == pytest.approx(loss("finite"), rel=0.02)
+
+
+@pytest.mark.parametrize("events_a_turn", [1, 16])
+def test_the_pool_keeps_its_pace_however_few_events_come(events_a_turn):
+    data = dataclasses.replace(log(events(0, 1000)), items={"i": np.arange(24_000)})
+    settings = dataclasses.replace(SETTINGS, batch_size=16)
+    with training.read(data, settings) as dataset:
+        arriving = dataset.log.read(0, events_a_turn)
+
+    class Ticking:
+        live, steps_per_call, timeout, now, ended = True, 1, 100, 0, False
+
+        def take(self, backlog):
+            self.now += self.timeout
+            return Arrivals(arriving, {})
+
+    batcher = Batcher(dataset.schema, dataset.items, dataset.users, 16, start=0)
+    trainer = training.new_trainer(dataset.schema, settings, Minimal)
+    loop = Loop(Ticking(), batcher, trainer, metrics.Tally(["y"]), len, len)
+    for _ in range(30):  # A tenth of the 300 timeouts that a lap may take.
+        loop.turn()
+    assert int(trainer.model.item_memory.table.size) == pytest.approx(2400, abs=32)
 
 
 def test_a_column_keeps_the_bins_of_an_earlier_run_and_its_lists_may_lengthen():

@@ -1,0 +1,124 @@
+"""Moves a trainer's state, as arrays by name, from a checkpoint or from another trainer."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from jmemlayer.layers.table_layer import table_layers
+from jmemlayer.table.geometry import Geometry
+from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.online.steps import Trainer
+
+_GATHERED = "gathered"  # Only a live trainer has these, and it can do without.
+
+
+class Origin(NamedTuple):
+    """Where a state comes from."""
+
+    geometries: Mapping[str, Geometry]  # Of the tables, by path.
+    shapes: Mapping[str, tuple[int, ...]]
+    read: Callable[[Mapping[str, jax.ShapeDtypeStruct]], Mapping[str, jax.Array]]
+
+
+def origin_of(trainer: Trainer) -> Origin:
+    arrays, layers = named(trainer.state), table_layers(trainer.model).items()
+    return Origin(
+        {path: layer.spec.geometry for path, layer in layers},
+        {name: array.shape for name, array in arrays.items()},
+        lambda wanted: {name: arrays[name] for name in wanted},
+    )
+
+
+def restore(trainer: Trainer, origin: Origin) -> None:
+    """Takes the whole state, onto the trainer's devices. Tables get their earlier capacities."""
+    trainer.reshape_tables(origin.geometries)
+    known = named(trainer.state).keys()
+    gone = [name for name in origin.shapes if name not in known and not name.startswith(_GATHERED)]
+    if differing := _differing(trainer, origin) + gone:
+        raise InputError(
+            f"the model's variables are not those of the run's checkpoint: {_shown(differing)}."
+            " Resume with the same model, or go on in a new run with --from"
+        )
+    _read(trainer, origin, lambda name: name in origin.shapes)
+
+
+def hand_down(trainer: Trainer, origin: Origin) -> list[str]:
+    """`restore` for a model that may have other columns. Returns notes on what starts afresh."""
+    trainer.reshape_tables(origin.geometries)
+    fresh = _differing(trainer, origin)
+    for path in origin.geometries:
+        if any(name.startswith(_arrays_of(path)) for name in fresh):
+            raise InputError(
+                f"the table {path} differs: --from needs the same model, dim and labels"
+            )
+    # An optimizer's parts belong together, such as Adam's moments and its count of steps.
+    left_out = (_GATHERED, "optimizer") if fresh else (_GATHERED,)
+    _read(
+        trainer,
+        origin,
+        lambda n: n in origin.shapes and n not in fresh and not n.startswith(left_out),
+    )
+    return (
+        [f"These variables are new or reshaped, and start afresh: {_shown(fresh)}."]
+        if fresh
+        else []
+    )
+
+
+def named(state: Any) -> dict[str, Any]:
+    """Each array by its path. A random key, such as dropout's, is given as its integers."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator="."): (
+            jax.random.key_data(array) if _is_key(array) else array
+        )
+        for path, array in jax.tree.leaves_with_path(state)
+    }
+
+
+def _differing(trainer: Trainer, origin: Origin) -> list[str]:
+    """The trainer's arrays that `origin` lacks, or has in another shape."""
+    tables, differing = tuple(map(_arrays_of, trainer.capacities)), []
+    for name, array in named(trainer.state).items():
+        first = int(name.startswith(tables))  # The padding of a table's shards may differ.
+        if name not in origin.shapes or origin.shapes[name][first:] != array.shape[first:]:
+            differing += [name] if array.size and not name.startswith(_GATHERED) else []
+    return differing
+
+
+def _read(trainer: Trainer, origin: Origin, chosen: Callable[[str], bool]) -> None:
+    leaves, structure = jax.tree.flatten(trainer.state)
+    generators = [jax.random.key_impl(leaf) if _is_key(leaf) else None for leaf in leaves]
+    arrays = named(trainer.state)
+    wanted = {
+        name: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding)
+        for name, array in arrays.items()
+        if chosen(name)
+    }
+    arrays |= wanted
+    del leaves, trainer.state  # Frees the empty tables.
+    arrays |= origin.read(wanted)
+    restored = [
+        jax.random.wrap_key_data(array, impl=generator) if generator else array
+        for array, generator in zip(arrays.values(), generators, strict=True)
+    ]
+    trainer.state = jax.tree.unflatten(structure, restored)
+
+
+def _arrays_of(path: str) -> str:
+    return f"model.{path.replace('/', '.')}.arrays."
+
+
+def _shown(names: list[str]) -> str:
+    """As their owner knows them: a table once, and the optimizer's state as one."""
+    short = (
+        "the optimizer" if n.startswith("optimizer") else n.removeprefix("model.") for n in names
+    )
+    return ", ".join(
+        dict.fromkeys(re.sub(r"\.(arrays\..*|last_commit\.value|value)$", "", n) for n in short)
+    )
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
