@@ -35,13 +35,10 @@ class Checkpoint:
         folder = folders.Folder(path, FORMAT, VERSION)
         with folders.reporting_damage(path):
             schema = Schema.from_json(folder.about)
-            if "geometries" in folder.about:
+            sizes = {k: v for k, v in vars(schema.capacities).items() if v or k != "user_memory"}
+            tables = {k: Geometry.fitting(v, DEFAULT_PROBE) for k, v in sizes.items()}
+            if "geometries" in folder.about:  # In version 1, tables never grew.
                 tables = {k: Geometry(**v) for k, v in folder.about["geometries"].items()}
-            else:  # Version 1 holds the reference ranker, whose tables never grew.
-                sizes = {
-                    k: v for k, v in vars(schema.capacities).items() if v or k != "user_memory"
-                }
-                tables = {k: Geometry.fitting(v, DEFAULT_PROBE) for k, v in sizes.items()}
             for path_in_model, geometry in tables.items():
                 check_count(path_in_model, geometry.capacity, folder.most_rows)
             return cls(schema, tables, folder)
