@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -58,6 +59,9 @@ class Run:
         self._saving: Future[None] | None = None
         self._interval = trainer.harness.settings.checkpoint_interval
         self._save_at = time.monotonic() + self._interval
+        # When a live run met its first event. It then saves at doubling intervals, so that a crash
+        # never takes predictors back by much more than half of what the model has learned.
+        self._first_event_at = None if clock.live and not tally.scorecard.events else -math.inf
 
     def start(self, resumed: bool) -> None:
         """Writes the first snapshot, so that predictors can follow."""
@@ -77,6 +81,8 @@ class Run:
                     report_at = time.monotonic() + _METRICS_SECONDS
             if isinstance(self._clock, WallClock):  # A finite log was known whole from the start.
                 self._adapt(self._clock.revise())
+            if self._first_event_at is None and loop.tally.scorecard.events:
+                self._first_event_at = self._save_at = time.monotonic()
             idle = self._saving is None or self._saving.done()
             due = unsaved and idle and time.monotonic() >= self._save_at
             stop, due = processes.anywhere(stopping(), due)
@@ -189,8 +195,9 @@ class Run:
                 if not alone:
                     raise
                 _LOG.error("A checkpoint was not saved: %s", error)
-            rest = _CHECKPOINT_REST * (time.monotonic() - started)
-            self._save_at = time.monotonic() + max(self._interval, rest)
+            now = time.monotonic()
+            wait = min(self._interval, now - (self._first_event_at or -math.inf))
+            self._save_at = now + max(wait, _CHECKPOINT_REST * (now - started))
 
         if alone:
             self._saving = self._saver.submit(save)
