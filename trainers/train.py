@@ -182,7 +182,7 @@ def _open_log(
 ) -> _OpenLog:
     (scratch := folder.scratch / str(jax.process_index())).mkdir()
     if data.follow:
-        live = WallClock(data, settings, scratch, folder.rejected, earlier, state, stack, stop)
+        live = WallClock(data, settings, scratch, folder, earlier, state, stack, stop)
         return _OpenLog(live, live.dataset, identity.of_data(live.dataset))
     reader = Reader(data, settings, scratch, stack)
     dataset = reader.fit(lambda rows: progress("Reading", rows, None), earlier=earlier)

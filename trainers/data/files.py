@@ -4,6 +4,7 @@ import contextlib
 import csv
 import dataclasses
 import glob
+import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,8 @@ _FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
 }
+# What rotation adds after the extension: a number, a date, or a word for an old file.
+_ROTATED = re.compile(r"(?i)(.+\.[a-z]+?)([-._][0-9][-._:0-9TZ]*|\.old|\.bak)")
 
 
 def connect(spill: Path | None = None) -> duckdb.DuckDBPyConnection:
@@ -105,14 +108,13 @@ def open_parts(path: Path, required: Sequence[str]) -> list[Part]:
 
 def open_part(file: Path, required: Sequence[str], root: Path) -> Part:
     """`root` is the folder or glob in which `file` was found, or else `file` itself."""
-    compression = _COMPRESSIONS.get(file.suffix.lower())
-    suffix = (file.with_suffix("") if compression else file).suffix.lower()
+    compression, suffix = compression_of(file), unrotated(file).suffix.lower()
     if suffix in _UNREAD:
         raise InputError(f"{file}: {suffix} files are not read: use CSV, Parquet or JSON Lines")
     if not file.stat().st_size:
         raise InputError(f"{file}: the file is empty")
     try:
-        match _FORMATS.get(suffix, "csv"):
+        match format_of(file):
             case "parquet":
                 part = _open_parquet(file, partitioned=file.absolute() != root.absolute())
             case "json":
@@ -145,14 +147,41 @@ def find_files(path: Path) -> list[Path]:
     return sorted(file for file in files if file.is_file())
 
 
-def is_plain_text(path: Path) -> bool:
+def is_glob(path: Path | str) -> bool:
+    return any(character in str(path) for character in "*?[")
+
+
+def compression_of(file: Path) -> str | None:
+    return _COMPRESSIONS.get(file.suffix.lower())
+
+
+def unrotated(file: Path) -> Path:
+    """`events.jsonl` for `events.jsonl.1`, `events.jsonl.gz` or `events.jsonl-20241231.zst`."""
+    file = file.with_suffix("") if compression_of(file) else file
+    rotated = _ROTATED.fullmatch(file.name)
+    return file.with_name(rotated[1]) if rotated else file
+
+
+def reading_order(file: Path) -> tuple[Path, bool, int, Path]:
+    """By name, but a log's rotated files come before it, and `.2` before `.1`."""
+    log = unrotated(file)
+    number = re.fullmatch(r"\.([0-9]{1,3})(\.[a-z]+)?", file.name.removeprefix(log.name))
+    return log, log == file, -int(number[1]) if number else 0, file
+
+
+def format_of(file: Path) -> str:
+    return _FORMATS.get(unrotated(file).suffix.lower(), "csv")
+
+
+def is_named_as_table(file: Path) -> bool:
+    """A file that ends in `.txt`, or in nothing known, may as well be a note."""
+    return unrotated(file).suffix.lower() in _FORMATS.keys() - {".txt"}
+
+
+def is_plain_text(file: Path) -> bool:
     """Whether a part of the file can be read without the rest."""
-    suffix = path.suffix.lower()
-    return suffix not in (*_COMPRESSIONS, *_UNREAD) and _FORMATS.get(suffix) != "parquet"
-
-
-def is_csv(path: Path) -> bool:
-    return _FORMATS.get(path.suffix.lower(), "csv") == "csv"
+    packed = compression_of(file) or file.suffix.lower() in _UNREAD
+    return not packed and format_of(file) != "parquet"
 
 
 def literal_path(path: Path) -> str:

@@ -77,7 +77,7 @@ class Reader:
             if given is None or following is None or role == "users":
                 return None if given is None else Source(given, role, required, wanted)
             source = FollowedSource(given, role, required, wanted, following, positions.get(role))
-            return stack.enter_context(contextlib.closing(source))
+            return stack.enter_context(source)
 
         def open_catalogue(role: str, required: Sequence[str]) -> Any:
             needed = among(required)
@@ -218,10 +218,10 @@ class Reader:
         }
 
     def positions(self) -> dict[str, Any]:
-        """Where the followed sources stand after all that was taken, as JSON."""
+        """Where the followed sources stand after all that was taken, as JSON for a checkpoint."""
         return {
-            "events": self.events.position,
-            "items": self.items and self.items.position,
+            "events": self.events.save(),
+            "items": self.items and self.items.save(),
             "open": [self._open_events.to_json(), self._open_items.to_json()],
             "expected": self.events.expected,
             "user_ids": self._user_ids.signs,

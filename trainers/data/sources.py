@@ -5,12 +5,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from jmemlayer.serving.encoding.features import canonical_name
-from jmemlayer.trainers.data import files
+from jmemlayer.trainers.data import files, marks
+from jmemlayer.trainers.data.journal import Journal
 from jmemlayer.trainers.data.loaders import Chunk, Loader, iterate
 from jmemlayer.trainers.data.python_sources import as_batches, elements_of
 from jmemlayer.trainers.data.records import Header, Records, Wanted
@@ -95,6 +96,7 @@ class Following(NamedTuple):
     """What the followed sources of a run share."""
 
     scratch: Path
+    journal: Path  # Unlike `scratch`, it outlasts a crash.
     rejects: Rejects
     changed: threading.Condition  # It is notified of every arrival.
     stop: threading.Event
@@ -154,7 +156,8 @@ class FollowedSource(Source):
         if not self.is_files:
             taken = [Records.of(self.path, columns) for columns in as_batches(self.path, taken)]
         for chunk in chunks:
-            self.position = chunk.position
+            step = chunk.position
+            self.position = marks.advance(self.position, step) if self.is_files else step
         self._following.rejects.add([reject for chunk in chunks for reject in chunk.rejects])
         for records in taken:
             self._show(records.header)
@@ -212,15 +215,35 @@ class FollowedSource(Source):
             if parsed is not None:
                 yield parsed
 
-    def close(self) -> None:
+    def save(self) -> Any:
+        """The position after all that was taken, for a checkpoint."""
+        if self.is_files:
+            self._journal.saving(self.position)
+        return self.position
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
         self.loader.close(wait=self.is_files)
+        # The user will now mend the files, and must not be given the same records again.
+        is_starting = self.expected or self._bad_start is not None
+        if self.is_files and isinstance(error, InputError) and is_starting:
+            self._journal.discard()
 
     def _open(self, given: Any, required: Sequence[str], wanted: Wanted) -> None:
         chunks: Iterable[Chunk | None]
         if self.is_files:
+            self._journal = Journal(self._following.journal / self._role, self.position)
+            if not (self.position or given.exists() or files.is_glob(given)):
+                raise InputError(f"{given}: no such file")
+            if given.exists() and not given.is_dir():
+                files.find_files(given)  # It refuses a pipe.
             (scratch := self._following.scratch / self._role).mkdir()
             rereads = self._role == "items"
-            chunks = Tail(given, required, wanted, scratch, self.position, rereads)
+            chunks = self._journal.chunks(
+                lambda position: Tail(given, required, wanted, scratch, position, rereads)
+            )
         else:
             chunks = iterate(given, self.path, self.position)
         self.loader = Loader(iter(chunks), self._following.changed)

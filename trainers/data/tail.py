@@ -1,48 +1,50 @@
-"""Reads a file, folder or glob as it grows. Only whole records go to DuckDB, which parses them."""
+"""Reads a file, folder or glob as it grows, and each record once, however its files are rotated."""
 
-import contextlib
-import csv
-import dataclasses
-import itertools
+import logging
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import pyarrow as pa
-import xxhash
 
-from jmemlayer.trainers.data import files
-from jmemlayer.trainers.data.csv_text import MAX_RECORD_BYTES, MAX_TITLE_LINES
+from jmemlayer.trainers.data import files, marks
+from jmemlayer.trainers.data.blocks import BlockParser
+from jmemlayer.trainers.data.csv_text import MAX_RECORD_BYTES
 from jmemlayer.trainers.data.loaders import Chunk, Reject
+from jmemlayer.trainers.data.marks import EDGE_BYTES, Mark, Marks
 from jmemlayer.trainers.data.records import Records, Wanted
+from jmemlayer.trainers.data.watching import Stat, Watcher
 from jmemlayer.trainers.errors import InputError
 
-_DIGEST_BYTES = 4096
-_MAX_DEPARTED = 1000
 _QUOTE_SECONDS = 0.5  # How long an open quote holds up the whole lines after it.
-_UNREADABLE_SECONDS = 60.0  # How long a file that cannot be read may still be being written.
-_SHOWN_BYTES = 1000
+_UNFINISHED_SECONDS = 60.0  # How long a file that does not change may still be being written.
+_UNPACKED_BYTES = 2**24  # Between two chances to stop.
+_TEMPORARY = re.compile(r"(?i)(\.(te?mp|part(ial)?|inprogress|crdownload|_copying_)|~)$")
+_LOGGER = logging.getLogger("jmemlayer")
 
 
-class Mark(NamedTuple):
-    """How far a file has been read."""
+class _UnfinishedError(InputError):
+    """A fault of a file that its writer may yet mend."""
 
-    offset: int = 0
-    digest: str = ""  # Of the first and the last bytes before `offset`.
-    rows: int = 0  # For Parquet and compressed files, whose offset moves only at their end.
+
+class _WrongFlagsError(InputError):
+    """The first table of a source lacks a column, so the flags are more likely wrong than it."""
 
 
 class Tail:
-    """Yields a `Chunk`, or None when there is nothing new. Files are read in order of name.
+    """Yields a `Chunk`, or None when there is nothing new.
+
+    A chunk's position is a step, which `marks.advance` adds to the steps before it.
 
     Args:
         path: A file, a folder or a glob. The last two may be empty.
         required: The columns by which a CSV file's header is found.
         wanted: Chooses the columns to read.
         scratch: A folder of its own.
-        position: That of a chunk, to go on after it.
-        rereads: A file whose content is replaced is read again. Otherwise that is an error.
+        position: Where to go on from, or None.
+        rereads: The files are a catalogue's, so one that is written anew is read again.
     """
 
     def __init__(
@@ -56,232 +58,260 @@ class Tail:
     ) -> None:
         self._path, self._required, self._wanted = path, required, wanted
         self._scratch, self._rereads = scratch, rereads
-        position = position or {"files": {}, "departed": []}
-        self._marks = {name: Mark(*mark) for name, mark in position["files"].items()}
-        self._departed = [Mark(*mark) for mark in position["departed"]]  # They may be renamed.
-        self._seen: dict[Path, tuple[int, ...]] = {}  # As each was when nothing more could be read.
-        self._waiting: dict[Path, tuple[Any, float]] = {}
-        self._headers: dict[Path, tuple[bytes, str]] = {}
-        if not path.exists() and not any(character in str(path) for character in "*?["):
-            raise InputError(f"{path}: no such file")
-        self._changed_files()  # Other data is refused now.
+        self._marks, self._watcher = Marks(position, rereads), Watcher(path, not rereads)
+        self._has_read = bool(position and position.get("has_read", True))
+        # The rotated files that `path` does not name, and that were there before the run.
+        self._earlier: list[str] | None = (position or {}).get("earlier")
+        self._waiting: dict[Path, tuple[Stat, Any, float]] = {}  # For what, and until when.
+        self._replaced: set[Path] = set()
 
     def __iter__(self) -> Iterator[Chunk | None]:
+        changes = dict.fromkeys(self._marks.files) | self._watcher.look()
+        if self._earlier is None:
+            unnamed = (f for f, stat in changes.items() if stat and not self._watcher.names(f))
+            self._earlier = list(map(_first_bytes, unnamed))
         while True:
             idle = True
-            for file, stat in self._changed_files().items():
-                with contextlib.suppress(FileNotFoundError):
-                    read = self._lines if files.is_plain_text(file) else self._whole
-                    for chunk in read(file, stat[0]):
-                        idle = False
-                        yield chunk
-                    if file not in self._waiting:
-                        self._seen[file] = stat
+            for file, stat in self._to_read(changes):
+                for chunk in self._read(file, stat):
+                    idle = False
+                    yield chunk
             if idle:
                 yield None
+            now = time.monotonic()
+            due = {file: stat for file, (stat, _, until) in self._waiting.items() if until <= now}
+            changes = due | self._watcher.look()
 
-    def _changed_files(self) -> dict[Path, tuple[int, ...]]:
-        """Also moves each mark to the file that now holds what it has read."""
-        stats: dict[Path, tuple[int, ...]] = {}
-        for file in files.find_files(self._path):
-            with contextlib.suppress(FileNotFoundError):
-                stat = file.stat()
-                stats[file.absolute()] = (stat.st_size, stat.st_mtime_ns, stat.st_ino)
-        changed = {file: stat for file, stat in stats.items() if self._seen.get(file) != stat}
-        replaced = {}
-        for name, mark in list(self._marks.items()):
-            file = Path(name)
-            if file not in stats or (file in changed and not _holds(file, mark)):
-                self._departed.append(self._marks.pop(name))
-                for known in (self._seen, self._waiting, self._headers):
-                    known.pop(file, None)
-                if file in stats:
-                    replaced[name] = mark
-        for file in (file for file in changed if str(file) not in self._marks):
-            held = [mark for mark in self._departed if mark.offset and _holds(file, mark)]
-            if held:
-                self._departed.remove(mark := max(held))
-                self._marks[str(file)] = mark
-        for name, mark in replaced.items():
-            if mark in self._departed and not self._rereads:
-                raise InputError(
-                    f"{name}: no longer begins with the {mark.offset:,} bytes that were trained on."
-                    " Only append to a followed file; to rotate it, follow its folder"
-                )
-        del self._departed[:-_MAX_DEPARTED]
-        return changed
-
-    def _chunk(
-        self, file: Path, mark: Mark, records: list[Records], rejects: Sequence[Reject] = ()
-    ) -> Chunk:
-        self._marks[str(file)] = mark
-        position = {"files": dict(self._marks), "departed": list(self._departed)}
-        return Chunk(records, position, rejects)
-
-    def _has_waited(self, file: Path, reason: Any, seconds: float) -> bool:
-        if self._waiting.get(file, (None,))[0] != reason:
-            self._waiting[file] = reason, time.monotonic()
-        return time.monotonic() - self._waiting[file][1] >= seconds
-
-    def _lines(self, file: Path, size: int) -> Iterator[Chunk]:
-        """A block of a text file at a time, as far as `size`, so that other files get a turn."""
-        with file.open("rb") as stream:
-            offset = self._marks.get(str(file), Mark()).offset
-            header, separator = self._header(file, stream) if files.is_csv(file) else (b"", ",")
-            if header is None:
-                return
-            if offset < len(header):
-                offset = len(header)
-                empty, _ = self._parse(file, header, [])
-                yield self._chunk(file, _mark(stream, offset), empty)
-            while offset < size:
-                stream.seek(offset)
-                block = stream.read(MAX_RECORD_BYTES)
-                if b"\n" in block:
-                    records, rejects, used = self._frame(file, block, offset, header and separator)
-                else:
-                    records, used = [], _line_length(stream, block)
-                    cause = f"a record is longer than {MAX_RECORD_BYTES:,} bytes"
-                    rejects = [_reject(file, cause, block)]
-                if not used:
-                    return
+    def _to_read(self, changes: dict[Path, Stat | None]) -> list[tuple[Path, Stat]]:
+        """Also frees the marks of content that has left its name, for the file that has it now."""
+        unread = []
+        for file, stat in changes.items():
+            if (mark := self._marks.get(file)) and mark.stat == stat and file not in self._waiting:
+                continue
+            if self._marks.release(file, stat):
+                self._replaced.add(file)
+            if stat and stat.size:
+                unread.append((file, stat))
+            else:
                 self._waiting.pop(file, None)
-                offset += used
-                batches, unparsed = self._parse(file, header, records) if records else ([], [])
-                mark = _mark(stream, offset)
-                yield self._chunk(file, mark, batches, rejects + unparsed)
+            if not stat:
+                self._replaced.discard(file)
+        return sorted(unread, key=lambda pair: files.reading_order(pair[0]))
 
-    def _header(self, file: Path, stream: BinaryIO) -> tuple[bytes | None, str]:
-        """The lines up to and including the header, once they have been written."""
-        if file not in self._headers:
-            lines = stream.read(MAX_RECORD_BYTES).split(b"\n", MAX_TITLE_LINES)[:-1]
-            try:
-                dialect = self._open(file, b"".join(line + b"\n" for line in lines)).dialect
-            except InputError as error:
-                if sum(bool(line.strip()) for line in lines) < 2:  # It may be a title.
-                    return None, ","
-                raise InputError(f"{file}: {self._cause(error)}") from None
-            assert dialect
-            header = b"".join(line + b"\n" for line in lines[: dialect.line])
-            self._headers[file] = header, dialect.separator
-        return self._headers[file]
-
-    def _frame(
-        self, file: Path, block: bytes, offset: int, separator: str | bytes
-    ) -> tuple[list[bytes], list[Reject], int]:
-        """The whole records of `block`, and their length. In CSV, quotes may hold line breaks."""
-        lines = block.split(b"\n")[:-1]
-        records, rejects, index = [], [], 0
-        while index < len(lines):
-            line, count = lines[index], 1
-            if isinstance(separator, str) and line.count(b'"') % 2:
-                count = _lines_in_record(lines[index : index + MAX_TITLE_LINES], separator)
-                if (
-                    count < 0
-                    and index == len(lines) - 1
-                    and (index or len(block) < MAX_RECORD_BYTES)
-                ):
-                    break
-                if count < 0 and not self._has_waited(file, offset, _QUOTE_SECONDS):
-                    break
-                if count < 0 and index:
-                    break  # Its own wait starts when it comes first.
-            if count <= 0:
-                rejects.append(_reject(file, "a quote is never closed", line))
-            elif line.strip():
-                records.append(b"\n".join(lines[index : index + count]) + b"\n")
-            index += max(count, 1)
-        return records, rejects, sum(map(len, lines[:index])) + index
-
-    def _parse(
-        self, file: Path, header: bytes, records: list[bytes]
-    ) -> tuple[list[Records], list[Reject]]:
-        """Where DuckDB cannot name the bad record, halving finds it."""
-        rejects: list[Reject] = []
+    def _read(self, file: Path, stat: Stat) -> Iterator[Chunk]:
+        """What is new in a file, as far as it had grown, so that other files get a turn."""
+        waited, started = self._waiting.get(file), time.monotonic()
         try:
-            part = self._open(file, header + b"".join(records))
-            read = part.read(self._wanted, lambda *why: rejects.append(Reject(str(file), *why)))
-            shown = dataclasses.replace(part.header, file=file)
-            blocks = [each.columns for each in read] or [pa.record_batch({})]
-            return [Records(shown, columns) for columns in blocks], rejects
+            if _TEMPORARY.search(file.name) and file != self._path.absolute():
+                raise _UnfinishedError("it is named as a temporary file: rename it to have it read")
+            with _open(file) as stream:
+                if files.is_plain_text(file):
+                    yield from self._text(file, stream, stat.size, stat)
+                else:
+                    yield from self._whole(file, stream, stat)
+        except FileNotFoundError:
+            pass
+        except _WrongFlagsError:
+            raise
         except InputError as error:
-            if not records:
-                raise InputError(f"{file}: {self._cause(error)}") from None
-            if len(records) == 1:
-                return [], [_reject(file, self._cause(error), records[0])]
-        half = len(records) // 2
-        first, second = (self._parse(file, header, r) for r in (records[:half], records[half:]))
-        return first[0] + second[0], first[1] + second[1]
+            if not isinstance(error, _UnfinishedError) or self._has_waited(file, stat, stat):
+                yield self._set_aside(file, stat, error)
+        if waited and self._waiting.get(file) is waited and waited[2] <= started:
+            del self._waiting[file]
 
-    def _open(self, file: Path, text: bytes) -> files.Part:
-        copy = self._scratch / ("block.csv" if files.is_csv(file) else "block.jsonl")
-        copy.write_bytes(text)
-        return files.open_part(copy, self._required if files.is_csv(file) else (), copy)
+    def _set_aside(self, file: Path, stat: Stat, error: InputError) -> Chunk:
+        """It is reported once, and tried again whenever it changes."""
+        before = self._marks.get(file)
+        is_known = before == Mark(stat=before.stat) if before else False
+        self._marks.put(file, (before or Mark())._replace(stat=stat))
+        self._waiting.pop(file, None)
+        reject = Reject(str(file), str(error).removeprefix(f"{file}: "), None)
+        return self._chunk([], [] if is_known else [reject])
 
-    def _cause(self, error: InputError) -> str:
-        return str(error).removeprefix(str(self._scratch)).partition(": ")[2]
-
-    def _whole(self, file: Path, size: int) -> Iterator[Chunk]:
+    def _whole(self, file: Path, stream: BinaryIO, stat: Stat) -> Iterator[Chunk]:
         """A file that can be read only when it is complete."""
-        mark, rejects = self._marks.get(str(file), Mark()), []
-        if size == mark.offset or (file in self._waiting and not self._is_worth_a_try(file, size)):
+        # Unpacking a large file whenever it grows would hold up the others.
+        growing = stat.size > _UNPACKED_BYTES and abs(time.time() - stat.modified / 1e9) < 1
+        if growing and not self._has_waited(file, stat, ("rest", stat), 1):
             return
+        whole = marks.digest_at(stream, stat.size)
+        mark = self._marks.of_whole(file, whole)
+        if mark.whole and mark.stat:
+            self._marks.put(file, mark._replace(stat=stat))
+            return
+        if files.format_of(file) == "parquet":
+            yield from self._parquet(file, stat, Mark(rows=mark.rows, whole=whole))
+            return
+        if not (compression := files.compression_of(file)):
+            raise InputError(f"{file.suffix} files are not read: use CSV, Parquet or JSON Lines")
+        (copy := self._scratch / "unpacked").touch()
+        with copy.open("r+b") as text:
+            copy.unlink()
+            last = b"\n"
+            for last in _unpacked(stream, compression):
+                if text.write(last) == _UNPACKED_BYTES:
+                    yield self._chunk([])
+            text.write(b"" if last.endswith(b"\n") else b"\n")
+            yield from self._text(file, text, text.tell(), stat, whole, mark.rows)
+
+    def _parquet(self, file: Path, stat: Stat, mark: Mark) -> Iterator[Chunk]:
+        self._check_new(file, mark)
         try:
             part, end = files.open_part(file, self._required, self._path), 0
-            on_reject = lambda *why: rejects.append(Reject(str(file), *why))  # noqa: E731
-            for read in part.read(self._wanted, on_reject):
+            for read in part.read(self._wanted):
                 if (end := end + len(read)) > mark.rows:
                     unread = Records(read.header, read.columns[mark.rows - end :])
-                    mark = mark._replace(rows=end)
-                    yield self._chunk(file, mark, [unread])
+                    self._marks.put(file, mark := mark._replace(rows=end))
+                    yield self._chunk([unread])
         except InputError as error:
-            if not self._has_waited(file, size, _UNREADABLE_SECONDS):
+            raise _UnfinishedError(str(error)) from None
+        self._marks.put(file, mark._replace(stat=stat))
+        yield self._chunk([])
+
+    def _text(
+        self, file: Path, text: BinaryIO, size: int, stat: Stat, whole: str = "", skipped: int = 0
+    ) -> Iterator[Chunk]:
+        """The lines of a text, less `skipped` rows, by which 0.1.0 counted in compressed files."""
+        text.seek(0)
+        start = text.read(min(size, MAX_RECORD_BYTES))
+        parser, end = self._parser(file, start), _last_line_end(text, size)
+        header = parser.header
+        mark, doubt = self._marks.furthest(file, text, end, marks.opening_of(start, header))
+        if doubt:
+            _LOGGER.warning("%s %s.", file, doubt)
+        self._check_new(file, mark)
+        offset = max(mark.offset, len(header))
+        first, last = marks.edges(text, offset)
+        moved = offset == mark.offset > 0 and marks.digest_of(first, last) != mark.digest
+        if moved or not start.startswith(first):
+            return  # It was truncated just now.
+
+        def put(offset: int) -> None:
+            read = Mark(rows=skipped, whole=whole, stat=stat if offset >= end else ())
+            if offset > len(header):
+                digest = marks.digest_of(start[: min(offset, EDGE_BYTES)], last)
+                opening = marks.opening_of(start[:offset], header)
+                read = read._replace(offset=offset, digest=digest, opening=opening)
+            self._marks.put(file, read)
+
+        def has_waited() -> bool:
+            return bool(whole) or self._has_waited(file, stat, offset, _QUOTE_SECONDS)
+
+        put(offset)
+        if header and not mark.offset:
+            yield self._chunk([parser.columns])
+        while offset < end:
+            text.seek(offset - len(last))
+            block = text.read(len(last) + min(MAX_RECORD_BYTES, end - offset))
+            if not block.startswith(last):
                 return
-            rejects = [Reject(str(file), str(error), None)]
-        self._waiting.pop(file, None)
-        with file.open("rb") as stream:
-            yield self._chunk(file, _mark(stream, size)._replace(rows=mark.rows), [], rejects)
+            records, rejects, used = _frame(parser, text, block[len(last) :], has_waited)
+            if not used:
+                break
+            batches = []
+            for count, (parsed, refused) in enumerate(parser.parse(records)):
+                for each in parsed:
+                    batches.append(Records(each.header, each.columns[skipped:]))
+                    skipped = max(skipped - len(each), 0)
+                rejects += refused
+                if count:
+                    yield self._chunk([])  # A chance to stop.
+            offset += used
+            overlong = used > MAX_RECORD_BYTES
+            last = marks.edges(text, offset)[1] if overlong else block[: len(last) + used]
+            last = last[-EDGE_BYTES:]
+            put(offset)
+            yield self._chunk(batches, rejects)
+        if offset == end < size and self._has_waited(file, stat, stat):
+            _LOGGER.warning("%s: its last line is not read, since it has no line break.", file)
+        elif offset < end and whole:
+            self._marks.put(file, (self._marks.get(file) or Mark())._replace(stat=stat))
+            yield self._chunk([], [parser.reject("a quote is never closed", block[len(last) :])])
 
-    def _is_worth_a_try(self, file: Path, size: int) -> bool:
-        return self._waiting[file][0] != size or self._has_waited(file, size, _UNREADABLE_SECONDS)
+    def _parser(self, file: Path, start: bytes) -> BlockParser:
+        try:
+            return BlockParser(file, start, self._required, self._wanted, self._scratch)
+        except InputError as error:
+            is_table = files.is_named_as_table(file) or file == self._path.absolute()
+            lines = sum(bool(line.strip()) for line in start.split(b"\n")[:-1])
+            if lines <= is_table:  # It may be a title.
+                raise _UnfinishedError(str(error)) from None
+            if is_table and not self._has_read:
+                raise _WrongFlagsError(str(error)) from None
+            raise
 
+    def _check_new(self, file: Path, mark: Mark) -> None:
+        """Refuses a file from before the run, and says if one begins anew under an old name."""
+        replaced = file in self._replaced
+        self._replaced.discard(file)
+        if mark.offset or mark.rows:
+            return
+        if not self._watcher.names(file) and _first_bytes(file) in (self._earlier or ()):
+            raise InputError("it was rotated before the run began: follow the folder to read it")
+        if replaced:
+            kept = " An item that it leaves out is still served, until it is retired."
+            _LOGGER.warning("%s begins anew, and is read from there.%s", file, kept * self._rereads)
 
-def _mark(stream: BinaryIO, offset: int) -> Mark:
-    digest = xxhash.xxh3_64()
-    for start in (0, max(offset - _DIGEST_BYTES, 0)):
-        stream.seek(start)
-        digest.update(stream.read(min(offset, _DIGEST_BYTES)))
-    return Mark(offset, digest.hexdigest())
+    def _chunk(self, records: list[Records], rejects: Sequence[Reject] = ()) -> Chunk:
+        self._has_read |= bool(records)
+        step = {"files": self._marks.changes(), "earlier": self._earlier}
+        return Chunk(records, step | {"has_read": self._has_read}, rejects)
 
-
-def _holds(file: Path, mark: Mark) -> bool:
-    try:
-        with file.open("rb") as stream:
-            return not mark.offset or _mark(stream, mark.offset).digest == mark.digest
-    except FileNotFoundError:
+    def _has_waited(
+        self, file: Path, stat: Stat, reason: Any, seconds: float | None = None
+    ) -> bool:
+        """If not, the file is tried again when it has."""
+        before = self._waiting.get(file)
+        until = time.monotonic() + (_UNFINISHED_SECONDS if seconds is None else seconds)
+        until = before[2] if before and before[1] == reason else until
+        if time.monotonic() >= until:
+            self._waiting.pop(file, None)
+            return True
+        self._waiting[file] = stat, reason, until
         return False
 
 
-def _line_length(stream: BinaryIO, start: bytes) -> int:
-    """Of an overlong line whose `start` was just read; 0 if it is not overlong, or has no end."""
-    length = len(start)
-    while length >= MAX_RECORD_BYTES and (rest := stream.readline(MAX_RECORD_BYTES)):
-        length += len(rest)
-        if rest.endswith(b"\n"):
-            return length
+def _open(file: Path) -> BinaryIO:
+    try:
+        return file.open("rb")
+    except PermissionError as error:
+        raise _UnfinishedError(f"it cannot be read: {error.strerror}") from None
+
+
+def _unpacked(stream: BinaryIO, compression: str) -> Iterator[bytes]:
+    stream.seek(0)
+    try:
+        with pa.input_stream(stream, compression) as unpacked:
+            while block := unpacked.read(_UNPACKED_BYTES):
+                yield block
+    except (OSError, pa.ArrowException) as error:
+        raise _UnfinishedError(f"it cannot be unpacked: {error}") from None
+
+
+def _first_bytes(file: Path) -> str:
+    """A digest of how a file's text begins, whether or not it is compressed."""
+    try:
+        with pa.input_stream(file, files.compression_of(file)) as text:
+            return marks.digest_of(text.read(EDGE_BYTES), b"")
+    except (OSError, pa.ArrowException):
+        return ""
+
+
+def _last_line_end(text: BinaryIO, size: int) -> int:
+    for stop in range(size, 0, -EDGE_BYTES):
+        start = text.seek(max(stop - EDGE_BYTES, 0))
+        if length := text.read(stop - start).rfind(b"\n") + 1:
+            return start + length
     return 0
 
 
-def _lines_in_record(lines: list[bytes], separator: str) -> int:
-    """Of the record that begins `lines`: 0 if its quotes are wrong, -1 if it may yet go on."""
-    text = (line.decode(errors="replace").replace(separator, "\x1f") for line in lines)
-    reader = csv.reader(itertools.chain(text, [""]), delimiter="\x1f", strict=True)
-    try:
-        next(reader)
-    except csv.Error:
-        return -1 if len(lines) < reader.line_num <= MAX_TITLE_LINES else 0
-    return reader.line_num
-
-
-def _reject(file: Path, cause: str, record: bytes) -> Reject:
-    return Reject(str(file), cause, record[:_SHOWN_BYTES].decode(errors="replace").rstrip())
+def _frame(
+    parser: BlockParser, text: BinaryIO, block: bytes, has_waited: Callable[[], bool]
+) -> tuple[list[bytes], list[Reject], int]:
+    """As `parser.frame`, but a line that is too long for a `block` is read past, in `text`."""
+    if b"\n" in block or len(block) < MAX_RECORD_BYTES:
+        return parser.frame(block, has_waited)
+    length, rest = len(block), block
+    while rest and not rest.endswith(b"\n"):
+        length += len(rest := text.readline(MAX_RECORD_BYTES))
+    return [], [parser.reject(f"a record is longer than {MAX_RECORD_BYTES:,} bytes", block)], length

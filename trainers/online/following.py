@@ -22,6 +22,7 @@ from jmemlayer.trainers.data.rejects import Rejects
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.data.sources import Following
 from jmemlayer.trainers.online.clocks import EVENTS_PER_CALL, Arrivals, Backlog
+from jmemlayer.trainers.online.run_folder import RunFolder
 from jmemlayer.trainers.online.state import prefixed, under
 
 _LOG = logging.getLogger("jmemlayer")
@@ -34,7 +35,7 @@ class WallClock:
 
     Args:
         data, settings: The run's.
-        scratch, rejected: A folder of its own, and the file for the records that are set aside.
+        scratch, run: A folder of its own, and the run's.
         schema, state: A checkpoint's. One of another run gives only its schema.
         stack: Closes the sources.
         stop: Ends the wait for a catalogue's first record.
@@ -47,7 +48,7 @@ class WallClock:
         data: Data,
         settings: Settings,
         scratch: Path,
-        rejected: Path,
+        run: RunFolder,
         schema: Schema | None,
         state: Arrays,
         stack: contextlib.ExitStack,
@@ -59,8 +60,8 @@ class WallClock:
 
         def begin() -> Arrays:
             positions = json.loads(str(state["intake/positions"])) if state else {}
-            self._rejects = Rejects(rejected, *positions.get("rejects", ()))
-            following = Following(scratch, self._rejects, threading.Condition(), stop)
+            self._rejects = Rejects(run.rejected, *positions.get("rejects", ()))
+            following = Following(scratch, run.journal, self._rejects, threading.Condition(), stop)
             self._reader = Reader(data, settings, scratch, stack, following, positions)
             self.dataset = (
                 self._resume(schema, state)

@@ -53,6 +53,11 @@ class RunFolder:
         return self.unfinished / "checkpoints"
 
     @property
+    def journal(self) -> Path:
+        """What was read from followed files, and may not be in a checkpoint yet."""
+        return self.unfinished / "journal"
+
+    @property
     def scratch(self) -> Path:
         """For the sorted log. It is on the run's disk because /tmp is often memory."""
         return self.unfinished / "scratch"
@@ -130,6 +135,8 @@ def open_run(out: Path) -> Iterator[RunFolder]:
         for leftover in (run.scratch, *run.checkpoints.glob(".*")):
             shutil.rmtree(leftover, ignore_errors=True)
         run.scratch.mkdir()
+        if not run.identity.exists():  # It may have been read under other flags.
+            shutil.rmtree(run.journal, ignore_errors=True)
 
     processes.from_first(refuse_other_files)
     taken = InputError(f"{out}: another trainer is using it")

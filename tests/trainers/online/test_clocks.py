@@ -43,7 +43,8 @@ def followed(events, **changes):
 def live(data, out, saved=(None, {}), settings=SETTINGS):
     with open_run(out) as run, contextlib.ExitStack() as stack:
         (run.checkpoints / "0").mkdir(parents=True, exist_ok=True)
-        yield WallClock(data, settings, run.scratch, run.rejected, *saved, stack, threading.Event())
+        run.begin({})
+        yield WallClock(data, settings, run.scratch, run, *saved, stack, threading.Event())
 
 
 def save(clock):
@@ -337,3 +338,33 @@ def test_stray_times_do_not_move_the_clock_of_a_finite_log(tmp_path, count, extr
     assert len(seen) == len(events)
     assert clock.now == max(seen) == (extra if believed else times)[-1] * 10**6
     assert any("far later" in note for note in dataset.notes) != believed
+
+
+def test_files_that_are_deleted_once_read_survive_a_kill(tmp_path, caplog):
+    (events := tmp_path / "events").mkdir()
+    out, journal = tmp_path / "run", tmp_path / "run" / "unfinished" / "journal" / "events"
+
+    def pass_through(clock, user):
+        (events / f"{user}.csv").write_text(f"u,i,t,y,tab\n{user},1,1,1,a\nbad\n")
+        assert take_users(clock, 1) == [user]
+        (events / f"{user}.csv").unlink()
+
+    with live(followed(events), out) as clock:
+        pass_through(clock, 1)
+        oldest = save(clock)
+        pass_through(clock, 2)
+        pass_through(clock, 3)
+    for _ in range(2):
+        with live(followed(events), out, oldest) as clock:
+            assert take_users(clock, 2) == [2, 3]
+            assert clock.rejected == len(causes_in(out)) == 3
+    with live(followed(events), out, oldest) as clock:
+        take_users(clock, 2)
+        for _ in range(4):
+            save(clock)
+        assert not any(journal.iterdir())
+        pass_through(clock, 4)
+    assert "are lost" not in caplog.text
+    with live(followed(events), out, oldest) as clock:
+        pass_through(clock, 5)
+    assert "are lost" in caplog.text
