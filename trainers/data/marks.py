@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import logging
 import re
 import time
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ _MOST_ALIKE = 64  # Of the files that begin alike, the latest are compared.
 # The marks of content that has left its name are kept, since it may turn up under another.
 _MAX_DEPARTED, _DEPARTED_SECONDS = 1000, 600.0
 _DEPARTED = "//"  # It follows the name in the key of such a mark, and is in no path.
+_LOGGER = logging.getLogger("jmemlayer")
 
 
 class Mark(NamedTuple):
@@ -85,13 +87,16 @@ class Marks:
 
     def of_whole(self, file: Path, whole: str) -> Mark:
         """The mark of a Parquet or compressed file, under this name or an earlier one."""
-        known = [mark for key, mark in self._find(file, [whole]) if mark.whole in (whole, "")]
-        return max(known, key=lambda m: (bool(m.whole and m.stat), m), default=Mark())
+        known = [(key, mark) for key, mark in self._find(file, [whole]) if mark.whole == whole]
+        if not known:
+            own = self.get(file)  # That of 0.1.0 has no digest until the file's end.
+            return own if own and not own.whole else Mark()
+        key, mark = max(known, key=lambda pair: (bool(pair[1].stat), pair[1]))
+        self._report_repeat(file, key)
+        return mark
 
-    def furthest(
-        self, file: Path, text: BinaryIO, end: int, opening: str
-    ) -> tuple[Mark, str | None]:
-        """Where to go on in a `text` whose last line ends at `end`, and any doubt about that."""
+    def furthest(self, file: Path, text: BinaryIO, end: int, opening: str) -> Mark:
+        """Where to go on in a `text` whose last line ends at `end`."""
         prefixes = [opening[:length] for length in range(0, len(opening) + 1, _DIGITS)]
         alike = [
             (key, mark)
@@ -102,25 +107,35 @@ class Marks:
         alike.sort(key=lambda pair: pair[1].offset, reverse=True)
         for key, mark in alike:
             if mark.offset <= end and digest_at(text, mark.offset) == mark.digest:
-                return Mark(mark.offset, mark.digest, 0, mark.opening), None
+                self._report_repeat(file, key)
+                return mark
             if mark.offset > end and opening and mark.opening:
                 short = Mark(end, digest_at(text, end), 0, opening)
                 # If the original is still there, it can say for certain.
                 certain = _DEPARTED not in key and not mark.whole
                 if not certain or _holds(Path(key), short) or not _holds(Path(key), mark):
-                    name = key.partition(_DEPARTED)[0]
-                    doubt = f"begins as {name} did, and is taken for a part of what was read there"
-                    return short, None if self.get(file) else doubt
+                    self._report_repeat(file, key, is_certain=False)
+                    return short
         was_its_own = all(key.startswith(f"{file}{_DEPARTED}") for key, _ in alike)
         if alike and was_its_own and len(alike[0][1].opening) == _OPENING_LINES * _DIGITS:
             text.seek(alike[0][1].offset - 1)
             offset = min(alike[0][1].offset - 1 + len(text.readline()), end)
-            doubt = (
-                f"was edited before byte {offset:,}, to which it had been read. Reading goes on "
-                "from there, so events may be missed or repeated. Only append to a followed file"
+            _LOGGER.warning(
+                "%s was edited before byte %d, to which it had been read. Reading goes on from "
+                "there, so events may be missed or repeated. Only append to a followed file.",
+                file,
+                offset,
             )
-            return Mark(offset, digest_at(text, offset), 0, opening), doubt
-        return Mark(), None
+            return Mark(offset, digest_at(text, offset))
+        return Mark()
+
+    def _report_repeat(self, file: Path, key: str, is_certain: bool = True) -> None:
+        """Says once that a file is not read from its start. Plain rotation is no warning."""
+        if not ((own := self.get(file)) and (own.offset or own.rows)):
+            known = Path(key.partition(_DEPARTED)[0])
+            level = logging.INFO if is_certain and _is_rotation(known, file) else logging.WARNING
+            message = "%s begins with what was read from %s, which is not read again."
+            _LOGGER.log(level, message, file, known)
 
     def _find(self, file: Path, labels: list[str]) -> Iterator[tuple[str, Mark]]:
         """The file's own mark, and those with one of these labels that it may have taken over."""
@@ -226,13 +241,16 @@ def _has_grown(mark: Mark, stat: Stat) -> bool:
     return stat.inode == before.inode and stat.size > before.size
 
 
-def _is_other_name(known: Path, file: Path) -> bool:
-    """Whether `known` has moved, is a link to `file`, or is named as a rotated copy would be."""
+def _is_rotation(known: Path, file: Path) -> bool:
+    """Whether the two are named as a log and its rotated files are."""
     shorter, longer = sorted((known.name, file.name), key=len)
     stem = re.escape(files.unrotated(Path(shorter)).stem)
-    if shorter != longer and re.match(stem + "[-._]", longer):
-        return True
+    return shorter != longer and bool(re.match(stem + "[-._]", longer))
+
+
+def _is_other_name(known: Path, file: Path) -> bool:
+    """Whether `known` was rotated to `file`, is a link to it, or has moved."""
     try:
-        return known.samefile(file)
+        return _is_rotation(known, file) or known.samefile(file)
     except OSError:
         return True

@@ -1,5 +1,6 @@
 """Reads a file, folder or glob as it grows, and each record once, however its files are rotated."""
 
+import errno
 import logging
 import re
 import time
@@ -109,8 +110,9 @@ class Tail:
                     yield from self._text(file, stream, stat.size, stat)
                 else:
                     yield from self._whole(file, stream, stat)
-        except FileNotFoundError:
-            pass
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):  # Deleted, here or by another host.
+                raise
         except _WrongFlagsError:
             raise
         except InputError as error:
@@ -176,9 +178,7 @@ class Tail:
         start = text.read(min(size, MAX_RECORD_BYTES))
         parser, end = self._parser(file, start), _last_line_end(text, size)
         header = parser.header
-        mark, doubt = self._marks.furthest(file, text, end, marks.opening_of(start, header))
-        if doubt:
-            _LOGGER.warning("%s %s.", file, doubt)
+        mark = self._marks.furthest(file, text, end, marks.opening_of(start, header))
         self._check_new(file, mark)
         offset = max(mark.offset, len(header))
         first, last = marks.edges(text, offset)

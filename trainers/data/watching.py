@@ -27,6 +27,7 @@ class Stat(NamedTuple):
     size: int
     modified: int
     inode: int
+    changed: int = 0  # It moves when a file is made readable, too.
 
 
 Changes: TypeAlias = dict[Path, Stat | None]  # None for a file that is gone.
@@ -79,7 +80,7 @@ class Watcher:
     def _check(self, path: Path, changes: Changes, relist: bool = False) -> None:
         try:
             status = path.stat()
-            found = Stat(status.st_size, status.st_mtime_ns, status.st_ino)
+            found = Stat(status.st_size, status.st_mtime_ns, status.st_ino, status.st_ctime_ns)
             if not stat.S_ISDIR(status.st_mode):
                 if self._stats.get(path) != found and stat.S_ISREG(status.st_mode):
                     self._stats[path] = changes[path] = found

@@ -73,7 +73,8 @@ class Run:
         """Trains until the events end, and returns True; or until `stopping`."""
         loop, unsaved, report_at = self.loop, False, 0.0
         while not loop.ended:
-            unsaved |= loop.turn() is not None
+            rejected = self._clock.rejected  # Only a checkpoint lets the journal drop bad records.
+            unsaved |= loop.turn() is not None or self._clock.rejected != rejected
             if self._monitor:
                 self._monitor.look()
                 if self._clock.live and time.monotonic() >= report_at:

@@ -221,6 +221,15 @@ def test_files_that_only_begin_alike_are_both_read(folder):
     assert reader.ids() == [0] * 3000 + [1, 1] + [0] * 3000 + [2, 3, 3]
 
 
+def test_a_file_that_is_delivered_again_is_reported_and_not_read_again(folder, caplog):
+    log = Log(folder / "e.csv", Reader(folder, folder.parent))
+    log.write(2000)
+    log.check()
+    shutil.copy(log.file, folder / "again.csv")
+    log.check()
+    assert "again.csv begins with what was read from" in caplog.text
+
+
 def test_an_edited_file_is_reported_and_not_read_again(folder, caplog):
     log = Log(folder / "e.csv", Reader(folder, folder.parent))
     log.write(30)
