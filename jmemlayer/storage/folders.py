@@ -37,7 +37,7 @@ def write(
     about: Any,
     arrays: Mapping[str, Array],
     block_rows: Mapping[str, int],
-    files: Mapping[str, bytes] | None = None,
+    files: Mapping[str, bytes | Path] | None = None,
 ) -> None:
     """Writes a new folder, which appears whole or not at all. Every process calls it.
 
@@ -46,7 +46,7 @@ def write(
         about: Any JSON value.
         arrays: By name.
         block_rows: For each array that may be sharded, the rows that always share a device.
-        files: Contents by file name.
+        files: Contents by file name. One that is too large for memory is a file to be moved in.
     """
     import orbax.checkpoint as ocp  # It takes a second to import.
 
@@ -60,7 +60,6 @@ def write(
         "arrays": {
             name: {"block_rows": block_rows.get(name), "crc32": sums[name]} for name in sums
         },
-        "files": {name: zlib.crc32(data) for name, data in files.items()},
     }
     partial = path.with_name(f".{path.name}.partial")
 
@@ -71,13 +70,12 @@ def write(
     def commit() -> None:
         for marker in partial.glob(f"{_CHECKPOINT}/commit_success.txt"):
             marker.write_text("Committed.\n")  # orbax names this machine's path there.
+        for name, data in files.items():
+            _put(partial / name, data)
+        content["files"] = {name: _crc_of_file(partial / name) for name in files}
         content["sizes"] = _sizes(partial)
         manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
-        for name, data in {**files, MANIFEST: json.dumps(manifest).encode()}.items():
-            with (partial / name).open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
+        _put(partial / MANIFEST, json.dumps(manifest).encode())
         partial.rename(path)
 
     processes.synchronize("checked")
@@ -116,11 +114,15 @@ class Folder:
             self._verify(MANIFEST, _crc(content) == manifest["crc32"])
         self.about, self._arrays, self._files, self._sizes = content.values()
 
+    def file(self, name: str) -> Path:
+        """The path of a file, once it has passed its checksum."""
+        with reporting_damage(self.path):
+            self._verify(name, _crc_of_file(self.path / name) == self._files[name])
+        return self.path / name
+
     def read_file(self, name: str) -> bytes:
         with reporting_damage(self.path):
-            data = (self.path / name).read_bytes()
-            self._verify(name, zlib.crc32(data) == self._files[name])
-        return data
+            return self.file(name).read_bytes()
 
     def read_arrays(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
         """Some arrays, each shard read onto its own device. Padding is added or left out."""
@@ -169,7 +171,7 @@ class Folder:
         """Reads every file and array, a part at a time, and raises if any is damaged."""
         with reporting_damage(self.path):
             for name in self._files:
-                self.read_file(name)
+                self.file(name)
             for name, array in self._stored.items():
                 size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
                 if size is None:
@@ -279,6 +281,23 @@ def _checksums(array: Array, block_rows: int | None) -> list[int]:
 def _sizes(path: Path) -> dict[str, int]:
     files = (file for file in (path / _CHECKPOINT).rglob("*") if file.is_file())
     return {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
+
+
+def _put(target: Path, data: bytes | Path) -> None:
+    if isinstance(data, Path):
+        data.rename(target)
+    else:
+        target.write_bytes(data)
+    with target.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def _crc_of_file(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(_CHUNK_BYTES):
+            crc = zlib.crc32(block, crc)
+    return crc
 
 
 def _crc_of_array(array: np.ndarray) -> int:

@@ -68,8 +68,11 @@ class Checkpoint:
 
     def read_progress(self) -> Arrays:
         """All that is not on a device. A followed catalogue is in it, so it may be large."""
-        with folders.reporting_damage(self.folder.path):
-            return processes.unpack(self.folder.read_file(_PROGRESS))
+        with (
+            folders.reporting_damage(self.folder.path),
+            np.load(self.folder.file(_PROGRESS)) as stored,
+        ):
+            return dict(stored)
 
 
 def prepare(run: RunFolder, trainer: Trainer, progress: Arrays, copy: bool) -> Callable[[], None]:
@@ -86,7 +89,8 @@ def prepare(run: RunFolder, trainer: Trainer, progress: Arrays, copy: bool) -> C
     }
     geometries = {path: dataclasses.asdict(layer.spec.geometry) for path, layer in layers.items()}
     about = trainer.harness.schema.to_json() | {"geometries": geometries}
-    arrays, files = _copy(arrays) if copy else arrays, {_PROGRESS: processes.pack(progress)}
+    arrays, files = _copy(arrays) if copy else arrays, {_PROGRESS: run.scratch / _PROGRESS}
+    processes.from_first(lambda: np.savez(files[_PROGRESS], allow_pickle=False, **progress))
 
     def write() -> None:
         target = run.checkpoints / f"{numbered.next_number(run.checkpoints):08d}"

@@ -1,7 +1,7 @@
 """Decides how large each table should be, and resizes it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -18,6 +18,7 @@ _FULL = 0.5  # A table grows at this load, long before it would evict.
 _NEARLY_FULL = 0.4  # These grow along with it, since each growth compiles the step again.
 _LOAD_AFTER = 0.25
 _LEAST_GROWTH = 1.25
+_ROUNDING_MARGIN = 0.98  # A capacity is rounded up to whole buckets.
 
 _LOG = logging.getLogger("jmemlayer")
 
@@ -46,16 +47,23 @@ def after_restoring(trainer: Trainer, built: Mapping[str, int], new_data: bool) 
     trainer.resize(wanted)
 
 
+def share_of_memory(trainer: Trainer, paths: Container[str] | None = None) -> float:
+    """How much of each device's memory these tables take. By default, all the tables."""
+    layers = table_layers(trainer.model).items()
+    return sum(
+        allocation.share_of_memory(x.spec) for path, x in layers if paths is None or path in paths
+    )
+
+
 def larger_capacities(trainer: Trainer, sizes: Mapping[str, int]) -> dict[str, int]:
     """For each table that should grow now, its new capacity. Every process calls it."""
     loads = {path: sizes.get(path, 0) / trainer.capacities[path] for path in trainer.growable}
     if max(loads.values(), default=0) <= _FULL:
         return {}
-    specs = {path: layer.spec for path, layer in table_layers(trainer.model).items()}
-    shares = {path: allocation.share_of_memory(spec) for path, spec in specs.items()}
     factors = {path: load / _LOAD_AFTER for path, load in loads.items() if load > _NEARLY_FULL}
-    room = MEMORY_SHARE - sum(share for path, share in shares.items() if path not in factors)
-    fitting = min(1, room / sum(shares[path] * factor for path, factor in factors.items()))
+    room = MEMORY_SHARE - share_of_memory(trainer) + share_of_memory(trainer, factors)
+    needed = sum(share_of_memory(trainer, [path]) * factor for path, factor in factors.items())
+    fitting = min(1, _ROUNDING_MARGIN * room / needed)
     # Hosts may differ in memory, so the first process decides.
     agreed = processes.numbers_of_first(
         *(

@@ -99,9 +99,8 @@ class Run:
         assert self._streamer
         if finished:
             self.loop.cache_everything()
-        write = self._checkpoint(copy=False)
         self._saver.shutdown()
-        write()
+        self._checkpoint(copy=False)()
         self._streamer.close(self._trainer.state.model)
         if finished or self._clock.live:
             processes.from_first(lambda: self._folder.write_metrics(self.metrics(finished)))
@@ -186,21 +185,29 @@ class Run:
         return checkpoints.prepare(self._folder, self._trainer, progress, copy)
 
     def _save_and_go_on(self) -> None:
+        """In the background, unless there is no room for a copy or other processes take part."""
         started, alone = time.monotonic(), jax.process_count() == 1
-        write = self._checkpoint(copy=alone)
+        background = alone and growth.share_of_memory(self._trainer) <= growth.MEMORY_SHARE
+        self.loop.settle()
 
-        def save() -> None:
+        def attempt(part: Callable[[], Any]) -> Any:
             try:
-                write()
+                return part()
             except Exception as error:  # Such as a full disk, which may have room next time.
                 if not alone:
                     raise
                 _LOG.error("A checkpoint was not saved: %s", error)
+
+        write = attempt(lambda: self._checkpoint(copy=background))
+
+        def save() -> None:
+            if write:
+                attempt(write)
             now = time.monotonic()
             wait = min(self._interval, now - (self._first_event_at or -math.inf))
             self._save_at = now + max(wait, _CHECKPOINT_REST * (now - started))
 
-        if alone:
+        if background:
             self._saving = self._saver.submit(save)
         else:
-            save()  # It has collectives, which only this thread may run.
+            save()
