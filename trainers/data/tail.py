@@ -1,6 +1,7 @@
 """Reads a file, folder or glob as it grows, and each record once, however its files are rotated."""
 
 import errno
+import glob
 import logging
 import re
 import time
@@ -248,7 +249,7 @@ class Tail:
             return
         if not self._watcher.names(file) and _first_bytes(file) in (self._earlier or ()):
             raise InputError("it was rotated before the run began: follow the folder to read it")
-        if replaced:
+        if replaced and (self._rereads or not _is_rotated(file)):
             kept = " An item that it leaves out is still served, until it is retired."
             _LOGGER.warning("%s begins anew, and is read from there.%s", file, kept * self._rereads)
 
@@ -269,6 +270,12 @@ class Tail:
             return True
         self._waiting[file] = stat, reason, until
         return False
+
+
+def _is_rotated(file: Path) -> bool:
+    """Whether a log has several files, in which case it is usual for each to begin anew."""
+    log = files.unrotated(file)
+    return file != log or any(file.parent.glob(f"{glob.escape(log.name)}[-._]*"))
 
 
 def _open(file: Path) -> BinaryIO:

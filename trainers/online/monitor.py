@@ -3,6 +3,7 @@
 import collections
 import logging
 import time
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -92,5 +93,6 @@ def _as_line(recent: dict[str, Any]) -> str:
         f"{recent['evictions_per_second']:,.0f} evictions/s",
         f"{recent['events_per_second']:,.0f} events/s",
     ]
-    lag = recent["lag_seconds"]
-    return ", ".join(parts + ([] if lag is None else [f"lag {lag:,.1f} s"]))
+    if (lag := recent["lag_seconds"]) is not None:
+        parts.append(f"lag {lag:.1f} s" if lag < 600 else f"lag {timedelta(seconds=round(lag))}")
+    return ", ".join(parts)

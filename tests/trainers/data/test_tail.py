@@ -239,6 +239,19 @@ def test_an_edited_file_is_reported_and_not_read_again(folder, caplog):
     assert "e.csv was edited" in caplog.text
 
 
+def test_a_file_that_begins_anew_is_reported_unless_it_was_rotated(folder, caplog):
+    log = Log(folder / "e.csv", Reader(folder, folder.parent))
+    log.write(3)
+    log.check()
+    log.file.write_bytes(b"")
+    log.write(3)
+    log.check()
+    assert caplog.text.count("begins anew") == 1
+    copytruncate(log)
+    log.check()
+    assert caplog.text.count("begins anew") == 1
+
+
 def test_a_glob_leaves_out_what_was_rotated_before_the_run(folder):
     (folder / "day" / "_temporary").mkdir(parents=True)
     for name, id_ in {"a.csv.1": 1, "a.csv": 2, "day/b.csv": 3, "c.tsv": 4, ".d.csv": 5}.items():

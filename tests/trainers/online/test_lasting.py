@@ -199,6 +199,7 @@ def test_columns_that_were_empty_at_the_start_get_the_kinds_of_their_values(tmp_
 
     def send(stage, done, total):
         if stage == "Following" and not late_events.unfinished_tasks:
+            assert found(serving.Predictor.load(tmp_path / "followed"), [0])  # Before any step.
             for source, element in ((late_items, listing), (late_events, columns)):
                 source.put(element), source.put(None)
 
