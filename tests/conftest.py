@@ -31,8 +31,14 @@ def pytest_ignore_collect(collection_path, config):
     return (folder and _on_gpu(config) and collection_path.name not in GPU_FOLDERS) or None
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     import jax
 
+    # Most tests spend their time in LLVM's optimiser, on programs that run once. XLA's own passes,
+    # which decide what is copied, run either way.
+    quick = not any(map(item.get_closest_marker, ("optimized", "gpu", "h100_compile")))
+    jax.config.update("jax_disable_most_optimizations", quick)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(int(quick))
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         pytest.skip("needs a GPU")

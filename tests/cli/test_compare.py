@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from jmemlayer.cli.main import app
 from jmemlayer.trainers.replay.delays import Delays
 
+pytestmark = pytest.mark.optimized
+
 COMPARE = "compare log.csv --user u --item i --time t --label [b]y"
 
 

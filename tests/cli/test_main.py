@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from jmemlayer.cli.main import app
 
+pytestmark = pytest.mark.optimized
+
 KUAIRAND = Path(__file__).parents[3] / "shared" / "data" / "kuairand-pure"
 
 

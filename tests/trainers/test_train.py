@@ -18,6 +18,8 @@ from jmemlayer.trainers.pairs import score_pairs
 from jmemlayer.trainers.train import train
 from support import training
 
+pytestmark = pytest.mark.optimized
+
 PUBLIC = Path(__file__).parents[3] / "shared" / "data"
 SETTINGS = Settings(dim=8, batch_size=128)
 SEEN, LISTED_ITEMS, LISTED_USERS = 200, 12_000, 300

@@ -12,6 +12,8 @@ from jmemlayer import serving
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, reserved_port, wait_until
 
+pytestmark = pytest.mark.optimized
+
 CLIENTS = 32
 REQUESTS_A_PHASE = 320
 CANDIDATES = 1000

@@ -34,6 +34,8 @@ from support import training
 from support.brokers import eventually
 from support.models import Minimal
 
+pytestmark = pytest.mark.optimized
+
 SETTINGS = Settings(dim=4, batch_size=64, learning_rate=0.05, timeout=0.01)
 
 

@@ -84,8 +84,6 @@ def job(data, name, out, *kill_after):
     environment["PYTHONPATH"] = str(ROOT / "tests")
     if len(kill_after) == 1:  # XLA's threads, and so its rounding, follow the number of devices.
         environment["JAX_NUM_CPU_DEVICES"] = str(jax.device_count())
-    else:  # Compiling is most of their time.
-        environment["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     with contextlib.ExitStack() as stack:
         processes = []
         for index, events in enumerate(kill_after):

@@ -18,6 +18,8 @@ from jmemlayer.trainers.replay.conventional import Rebuilt
 from jmemlayer.trainers.replay.delays import Delays
 from jmemlayer.trainers.replay.systems import ABLATIONS, MAIN, System, Training
 
+pytestmark = pytest.mark.optimized
+
 EVENTS, HALF, BATCH, LISTED, START = 3000, 1500, 64, 300, 1_700_000_000
 SETTINGS = Settings(dim=8, batch_size=BATCH)
 DELAYS = Delays(5, 20, 200, checkpoint_age=100, feature_delay=300, new_item_interval=50)
