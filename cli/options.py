@@ -34,7 +34,7 @@ def one_line_errors() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
-def data_and_settings(flags: Mapping[str, Any]) -> tuple["Data", "Settings"]:
+def data_and_settings(flags: Mapping[str, Any]) -> tuple[Data, Settings]:
     """From the arguments that `train` and `compare` share, by name."""
     from jmemlayer.trainers.config import Data, Settings
     from jmemlayer.trainers.labels import parse_labels
@@ -46,7 +46,7 @@ def data_and_settings(flags: Mapping[str, Any]) -> tuple["Data", "Settings"]:
     return data, Settings.load(flags["config"], **overrides)
 
 
-def model_class(where: str | None) -> "type[Model] | None":
+def model_class(where: str | None) -> type[Model] | None:
     from jmemlayer.trainers.online.interface import load_model
 
     return None if where is None else load_model(where)

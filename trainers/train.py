@@ -5,7 +5,7 @@ import dataclasses
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 
@@ -33,7 +33,7 @@ from jmemlayer.trainers.online.stopping import deferring_signals
 from jmemlayer.trainers.ranker.model import Ranker
 
 # Called with a stage's name, the units just finished, and its total where that is known.
-Progress: TypeAlias = Callable[[str, int, int | None], None]
+type Progress = Callable[[str, int, int | None], None]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -49,7 +49,7 @@ def call(
     return _call.bind(*operands, choose=choose, results=types, shared=shared)
 
 
-def vary_alike(tree: T) -> T:
+def vary_alike[T](tree: T) -> T:
     """In a `shard_map`, marks all arrays as varying between devices if any does, as loops need."""
     axes = _varying([jax.typeof(leaf) for leaf in jax.tree.leaves(tree)])
 

@@ -2,13 +2,13 @@
 
 import io
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-Arrays: TypeAlias = Mapping[str, np.ndarray]
+type Arrays = Mapping[str, np.ndarray]
 
 
 class FirstProcessError(OSError):

@@ -12,7 +12,7 @@ from jax import export
 from jmemlayer.jax_internals import exporting
 from jmemlayer.storage.folders import FormatError
 
-OLDEST_STABLEHLO = "1.17.0"  # The newest that the oldest supported jax, 0.10.2, can read.
+OLDEST_STABLEHLO = "1.17.0"  # Every supported jax can read it.
 
 
 def serialize(function: export.Exported) -> bytes:

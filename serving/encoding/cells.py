@@ -1,13 +1,13 @@
 """A column's cells as text, numbers or lists, whatever container or type they came in."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Values: TypeAlias = pa.Array | pa.ChunkedArray | np.ndarray | Sequence[Any]
+type Values = pa.Array | pa.ChunkedArray | np.ndarray | Sequence[Any]
 
 LIST_SEPARATORS = "[,;|]"
 _LIST_PUNCTUATION = " \t[]{}\"'"

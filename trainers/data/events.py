@@ -31,12 +31,12 @@ class Events:
         return len(self.time)
 
     @classmethod
-    def empty(cls, labels: int, features: Sequence[str]) -> "Events":
+    def empty(cls, labels: int, features: Sequence[str]) -> Events:
         keys, text = np.zeros(0, np.int64), pa.array([], pa.string())
         return cls(keys, keys, keys, np.zeros((0, labels), bool), dict.fromkeys(features, text))
 
     @classmethod
-    def joined(cls, parts: Sequence["Events"]) -> "Events":
+    def joined(cls, parts: Sequence[Events]) -> Events:
         numbers = (np.concatenate([getattr(part, name) for part in parts]) for name in _NUMBERS)
         text = {
             k: pa.concat_arrays([part.features[k] for part in parts]) for k in parts[0].features
@@ -50,12 +50,12 @@ class Events:
         return numbers | {"features": np.frombuffer(text, np.uint8)}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray], features: Sequence[str]) -> "Events":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray], features: Sequence[str]) -> Events:
         schema = pa.schema([(name, pa.string()) for name in features])
         text = pa.ipc.read_record_batch(pa.py_buffer(arrays["features"]), schema)
         return cls(**{k: arrays[k] for k in _NUMBERS}, features={k: text[k] for k in features})
 
-    def __getitem__(self, rows: slice | np.ndarray) -> "Events":
+    def __getitem__(self, rows: slice | np.ndarray) -> Events:
         features = {
             name: column[rows] if isinstance(rows, slice) else column.take(rows)
             for name, column in self.features.items()

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +12,7 @@ from jmemlayer.serving.encoding.features import canonical_name
 from jmemlayer.trainers.errors import InputError
 
 # Says whether the column of this name should be read.
-Wanted: TypeAlias = Callable[[str], bool]
+type Wanted = Callable[[str], bool]
 
 
 @dataclasses.dataclass(frozen=True)

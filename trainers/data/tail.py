@@ -300,7 +300,7 @@ def _first_bytes(file: Path) -> str:
     try:
         with pa.input_stream(file, files.compression_of(file)) as text:
             return marks.digest_of(text.read(EDGE_BYTES), b"")
-    except (OSError, pa.ArrowException):
+    except OSError, pa.ArrowException:
         return ""
 
 

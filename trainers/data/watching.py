@@ -12,7 +12,7 @@ import stat
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from jmemlayer.trainers.data import files
 
@@ -30,7 +30,7 @@ class Stat(NamedTuple):
     changed: int = 0  # It moves when a file is made readable, too.
 
 
-Changes: TypeAlias = dict[Path, Stat | None]  # None for a file that is gone.
+type Changes = dict[Path, Stat | None]  # None for a file that is gone.
 
 
 class Watcher:
@@ -89,7 +89,7 @@ class Watcher:
                 self._stats[path] = None
                 self._list(path, changes)
                 self._stats[path] = found if settled else None
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             self._forget(path, changes)
         except OSError as error:
             if path not in self._refused:

@@ -63,7 +63,7 @@ class Harness:
         self.schema, self.settings, self.mesh = schema, settings, mesh
         self._class, self._variant, self.name = model_class, variant, model_class.__name__
 
-    def with_schema(self, schema: Schema) -> "Harness":
+    def with_schema(self, schema: Schema) -> Harness:
         return Harness(self._class, schema, self.settings, self.mesh, self._variant)
 
     def build(self) -> tuple[Model, list[str]]:

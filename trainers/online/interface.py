@@ -90,7 +90,7 @@ def explaining(doing: str, advice: str = "") -> Iterator[None]:
     """Reports an error in a user's code with the line of theirs that raised it."""
     try:
         yield
-    except (ModelError, MemoryError):
+    except ModelError, MemoryError:
         raise
     except Exception as error:
         theirs = [

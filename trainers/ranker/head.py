@@ -20,7 +20,7 @@ class Embedded(NamedTuple):
     features: Array  # [n, columns, width], context or always-on
     known: Array  # bool[n, 1 + columns]: the ID, then each feature
 
-    def keeping(self, kept: Array) -> "Embedded":
+    def keeping(self, kept: Array) -> Embedded:
         """This side with all but the `kept` parts of `known` unknown."""
         return Embedded(
             self.cached * kept[:, :1],
@@ -67,7 +67,7 @@ class Head(nnx.Module):
         deep = self.output(nnx.relu(self.user(u) + self.item(v)))
         return self.bias[...] + user_logits + item_logits + (u * v) @ self.dot[...] + deep
 
-    def frozen_but_for_stand_ins(self) -> "Head":
+    def frozen_but_for_stand_ins(self) -> Head:
         graph, stand_ins, *others = nnx.split(self, StandIn, ...)
         return nnx.merge(graph, stand_ins, *lax.stop_gradient(others))
 

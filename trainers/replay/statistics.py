@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -10,7 +10,7 @@ BLOCKS = 20
 _T_QUANTILE = 2.093  # Student's t at 97.5%, with BLOCKS - 1 degrees of freedom.
 
 # A figure of the events that a boolean mask keeps, or None where it is undefined.
-Statistic: TypeAlias = Callable[[np.ndarray], float | None]
+type Statistic = Callable[[np.ndarray], float | None]
 
 
 def normalized_entropy(labels: np.ndarray, losses: np.ndarray) -> Statistic:
