@@ -79,8 +79,8 @@ def score(model, inputs):
     return {"scores": jax.nn.sigmoid(logits), "found": item.found}
 
 
-def make_request(rng):
-    items = ITEMS[rng.integers(len(ITEMS), size=CANDIDATES)]
+def make_request(rng, candidates=CANDIDATES):
+    items = ITEMS[rng.integers(len(ITEMS), size=candidates)]
     return {"user": rng.integers(USERS, size=1), "item": items, "author": items % AUTHORS}
 
 

@@ -126,6 +126,19 @@ class Server:
         self._folder.cleanup()
 
 
+@contextlib.contextmanager
+def front_and_shards(run, *flags, count=2, token=None):
+    """Starts them all at once, and yields the front and then the shards."""
+    with contextlib.ExitStack() as stack:
+        ports = [stack.enter_context(reserved_port()) for _ in range(count)]
+        urls = [word for port in ports for word in ("--shard-url", f"http://127.0.0.1:{port}")]
+        started = [stack.enter_context(Server(run, *flags, *urls, token=token))]
+        for index, port in enumerate(ports):
+            shard = Server(run, *flags, "--shard", f"{index}/{count}", port=port, token=token)
+            started.append(stack.enter_context(shard))
+        yield started
+
+
 def triton_inputs(inputs, binary=True):
     arrays = {name: np.asarray(value) for name, value in inputs.items()}
     arrays = {name: a.astype(object) if a.dtype.kind == "U" else a for name, a in arrays.items()}
