@@ -29,8 +29,10 @@ if TYPE_CHECKING:
     from jmemlayer.table.rehashing import resize as resize
     from jmemlayer.table.results import Items as Items
     from jmemlayer.table.results import Lookup as Lookup
+    from jmemlayer.table.results import Matches as Matches
     from jmemlayer.table.results import Metrics as Metrics
     from jmemlayer.table.results import WriteReport as WriteReport
+    from jmemlayer.table.searching import Between as Between
     from jmemlayer.table.table import Table as Table
 
 # Each name loads on first use: `jmemlayer --help` need not wait for JAX, nor a predictor for Flax.

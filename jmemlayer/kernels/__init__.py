@@ -16,7 +16,7 @@ from jax import Array
 from jmemlayer.jax_internals import deferred
 from jmemlayer.jax_internals.deferred import Target, Type
 from jmemlayer.jax_internals.tracing import is_tracing
-from jmemlayer.kernels import hashing, xla
+from jmemlayer.kernels import hashing, xla, xla_search
 
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 
@@ -106,6 +106,15 @@ class Kernels:
         operands = tags, keys, codes, scales, query_keys
         return self._call("locate_dequantized", [*_located(query_keys), rows], operands, 4, window)
 
+    def search(
+        self, rows: Array, scales: Array, allowed: Array, start: Array, queries: Array, *, k: int
+    ) -> tuple[Array, Array]:
+        """It is defined in `xla_search.py`."""
+        results = [((queries.shape[0], k), dtype) for dtype in (jnp.float32, jnp.int32)]
+        operands = rows, scales, allowed, start, queries
+        scores, slots = self._call("search", results, operands, None, {"k": k})
+        return scores, slots
+
     def _call(
         self,
         name: str,
@@ -137,6 +146,8 @@ class _Choice:
 
 def _load(implementation: Implementation, name: str) -> Callable[..., Any]:
     """Numba and Pallas are slow to import, so each waits until a program needs it."""
+    if name == "search":
+        return xla_search.search
     if implementation == "numba":
         return getattr(importlib.import_module("jmemlayer.kernels.numba"), name)
     if name in _UNFUSED:

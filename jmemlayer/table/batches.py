@@ -44,7 +44,7 @@ def make_batch(
     check_writable(spec)
     keys = make_keys(ids)
     shape = keys.shape[:-1]
-    rows = expect_shape("rows", _as_array(rows), (*shape, spec.dim))
+    rows = expect_shape("rows", as_array(rows), (*shape, spec.dim))
     if jnp.issubdtype(rows.dtype, jnp.complexfloating):
         raise TypeError(f"rows must be real numbers, not {rows.dtype}")
     values = {"rows": rows}
@@ -72,12 +72,12 @@ def make_keys(ids: Any) -> Array:
     return keys
 
 
-def make_mask(mask: Any, shape: tuple[int, ...]) -> Array | None:
+def make_mask(mask: Any, shape: tuple[int, ...], name: str = "mask") -> Array | None:
     if mask is None:
         return None
-    mask = expect_shape("mask", _as_array(mask), shape)
+    mask = expect_shape(name, as_array(mask), shape)
     if mask.dtype != bool and mask.size:
-        raise TypeError(f"mask must be bool, not {mask.dtype}")
+        raise TypeError(f"{name} must be bool, not {mask.dtype}")
     return mask.astype(bool)
 
 
@@ -140,7 +140,7 @@ def _with_default(batch: Batch, name: str, default: bool) -> Batch:
     return batch._replace(**filled) if getattr(batch, name) is None else batch
 
 
-def _as_array(value: Any) -> Any:
+def as_array(value: Any) -> Any:
     return value if isinstance(value, jax.Array) else np.asarray(value)
 
 

@@ -16,6 +16,15 @@ class Lookup(NamedTuple):
     features: Int64  # [..., num_features]
 
 
+class Matches(NamedTuple):
+    """The result of a search, best first. Each array is `[..., k]`."""
+
+    ids: Int64  # 0 where nothing was found.
+    scores: Array  # float32; -inf where nothing was found.
+    found: Array  # False in the last places, if fewer than `k` IDs qualify.
+    slots: Array  # Of equal scores, the lower slot comes first. -1 where nothing was found.
+
+
 class Metrics(NamedTuple):
     """The scalars of one write. A repeated ID counts once, except in `non_finite`."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,11 +16,11 @@ from jax.typing import DTypeLike
 from jmemlayer.jax_internals import ordering
 from jmemlayer.kernels import Implementation, Target, resolve
 from jmemlayer.kernels.quantization import dequantize
-from jmemlayer.table import allocation, batches, eviction, programs
+from jmemlayer.table import allocation, batches, eviction, programs, searching
 from jmemlayer.table.eviction import LRU, Eviction
-from jmemlayer.table.geometry import DEFAULT_PROBE, FIRST_TAG, Geometry
+from jmemlayer.table.geometry import DEFAULT_PROBE, FIRST_TAG, Geometry, check_count
 from jmemlayer.table.ids import Int64
-from jmemlayer.table.results import Items, Lookup, WriteReport
+from jmemlayer.table.results import Items, Lookup, Matches, WriteReport
 from jmemlayer.table.spec import CLOCK, ROW_DTYPES, SIZE, TableSpec
 from jmemlayer.table.updates import Assign, Rule
 
@@ -147,6 +147,40 @@ class Table:
     def locate(self, ids: Int64 | np.ndarray) -> Array:
         """Each ID's int32 slot, or -1."""
         return self._noted(programs.locate(self.spec, self.arrays, batches.make_keys(ids)))
+
+    def search(
+        self,
+        queries: Any,
+        k: int,
+        *,
+        exclude: Int64 | np.ndarray | None = None,
+        exclude_mask: Any = None,
+        where: Mapping[int, Any] | None = None,
+    ) -> Matches:
+        """For each query, the `k` IDs whose rows have the highest inner product with it.
+
+        No row is passed over. Scores are summed in float32, in an order that is each
+        implementation's own, so two implementations can swap rows whose scores differ only by
+        rounding. Of equal scores the lower slot comes first. A NaN score is never returned.
+
+        Args:
+            queries: `[..., dim]`.
+            k: If fewer IDs qualify, the last places have `found=False`.
+            exclude: IDs to leave out: `[count]` for all queries, or `[..., count]` for each.
+            exclude_mask: False for padding in `exclude`.
+            where: By the index of a feature, the value that it must have or a `Between`. A value
+                is a scalar, or one for each query. All conditions must hold.
+
+        >>> table = Table.create(capacity=1000, dim=2, num_features=1)
+        >>> rows, regions = np.array([[1.0, 0], [2, 0], [3, 0]]), np.array([[7], [7], [8]])
+        >>> table, _ = table.write(np.array([10, 20, 30]), rows, regions)
+        >>> best = table.search(np.array([[1.0, 1.0]]), k=2, where={0: 7})
+        >>> np.asarray(best.ids).tolist(), best.scores.tolist()
+        ([[20, 10]], [[2.0, 1.0]])
+        """
+        request = searching.make_request(self.spec, queries, exclude, exclude_mask, where)
+        k = check_count("k", k, searching.MAX_K)
+        return self._noted(searching.search(self.spec, self.arrays, request, k))
 
     def has_room(self, ids: Int64 | np.ndarray, *, now: Any = None) -> Array:
         """Whether each ID, if it were new and written alone, would get a slot."""
