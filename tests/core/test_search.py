@@ -234,7 +234,7 @@ def test_under_vmap_and_grad_and_in_a_shard_map():
     mapped = jax.shard_map(search, mesh=mesh, in_specs=(jax.P(), split), out_specs=split)
     grads, best = jax.jit(mapped)(jax.device_get(table), queries)
     assert_matches(best, expected(table, queries, 3))
-    np.testing.assert_array_equal(grads, table.read(best.ids[:, 0]).rows)
+    np.testing.assert_array_equal(grads, table.read(np.asarray(best.ids)[:, 0]).rows)
 
 
 @pytest.mark.parametrize("implementation", COMPILED_IMPLEMENTATIONS)
