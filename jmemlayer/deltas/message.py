@@ -34,6 +34,11 @@ class Position(NamedTuple):
     epoch: int
     sequence: int
 
+    @property
+    def version(self) -> str:
+        """As users see it."""
+        return f"{self.epoch}.{self.sequence}"
+
 
 class Rows(NamedTuple):
     """The new contents of some slots, as `Table.put` takes them for a quantised table."""

@@ -46,6 +46,14 @@ class FollowerStats(NamedTuple):
     rejected_snapshots: int = 0
     errors: int = 0
     last_error: str | None = None
+    version: str | None = None
+    gaps: int = 0  # Messages that were missing or damaged.
+    rolled_back: bool = False  # The replica is held on an earlier snapshot.
+    trainer: str | None = None  # "running" or "stopped", as it last said.
+    gate: str | None = None  # "open", "closed" or "paused".
+    gate_reason: str | None = None
+    heartbeat_age: float | None = None  # Seconds since the trainer's process gave a sign of life.
+    update_age: float | None = None  # Seconds since its loop did.
 
 
 class Follower:
@@ -83,6 +91,11 @@ class Follower:
         self._look_at, self._stuck = 0.0, False
         self._ready, self._stopped = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="jmemlayer-follow", daemon=True)
+
+    @property
+    def version(self) -> str | None:
+        """Names the state that the replica holds. Replicas with the same state agree on it."""
+        return self._stats.version
 
     def poll(self, timeout: float = 0) -> bool:
         """Applies some messages, waiting up to `timeout` for one, or else loads a snapshot.
@@ -174,7 +187,11 @@ class Follower:
         seconds, stats = max(0.0, time.time() - delta.changed_at), self._stats
         rows = stats.rows + delta.num_rows
         self._stats = self._stats._replace(
-            position=position, time_to_serve=seconds, deltas=stats.deltas + 1, rows=rows
+            position=position,
+            version=position.version,
+            time_to_serve=seconds,
+            deltas=stats.deltas + 1,
+            rows=rows,
         )
         if self._on_delta:
             self._on_delta(delta, seconds)
@@ -244,6 +261,7 @@ class Follower:
         self._stats = self._stats._replace(
             snapshot=stamp.path,
             position=source.stream.position if source.stream else None,
+            version=source.stream.position.version if source.stream else source.lineage[6:],
             lag=0,
             caught_up=log is None,
             loads=self._stats.loads + 1,
