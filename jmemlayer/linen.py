@@ -73,7 +73,7 @@ class MemoryLayer(_TableModule):
         admission: The probability that a write adds an ID that is new.
         max_probe: The number of slots in which an ID may live.
         num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32 or bfloat16.
+        dtype: Of the rows: float32, bfloat16, or int8, which holds just what serving reads.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
         implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".

@@ -110,7 +110,8 @@ class Kernels:
         self, rows: Array, scales: Array, allowed: Array, start: Array, queries: Array, *, k: int
     ) -> tuple[Array, Array]:
         """It is defined in `xla_search.py`."""
-        results = [((queries.shape[0], k), dtype) for dtype in (jnp.float32, jnp.int32)]
+        shape = queries.shape[0], k
+        results: list[Type] = [(shape, jnp.float32), (shape, jnp.int32)]
         operands = rows, scales, allowed, start, queries
         scores, slots = self._call("search", results, operands, None, {"k": k})
         return scores, slots

@@ -20,6 +20,14 @@ def quantize_rows(rows: Array) -> tuple[Array, Array]:
     return jnp.clip(codes, -_LEVELS, _LEVELS).astype(jnp.int8), scales
 
 
+def quantize_columns(columns: dict[str, Array]) -> dict[str, Array]:
+    """`columns` with their "rows" as codes and "scales", unless they are so already."""
+    if "scales" in columns:
+        return columns | {"rows": columns["rows"].astype(jnp.int8)}
+    codes, scales = quantize_rows(columns["rows"])
+    return columns | {"rows": codes, "scales": scales}
+
+
 def dequantize(codes: Any, scales: Any) -> Any:
     """float32 rows, from the arrays of JAX or of NumPy."""
     return codes.astype(np.float32) * scales[..., None]

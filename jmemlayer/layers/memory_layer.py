@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jmemlayer.kernels import Implementation
+from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.layers.optimizers import RowOptimizer
 from jmemlayer.layers.table_layer import TableLayer
 from jmemlayer.layers.writeback import L2, Writeback, straight_through
@@ -22,7 +23,7 @@ from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Lookup
 from jmemlayer.table.spec import WRITES
 from jmemlayer.table.table import make_spec
-from jmemlayer.table.updates import Partition
+from jmemlayer.table.updates import Assign, Partition
 
 
 class MemoryLayer(TableLayer):
@@ -40,7 +41,7 @@ class MemoryLayer(TableLayer):
         admission: The probability that a write adds an ID that is new.
         max_probe: The number of slots in which an ID may live.
         num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32 or bfloat16.
+        dtype: Of the rows: float32, bfloat16, or int8, which holds just what serving reads.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
         implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
@@ -69,9 +70,10 @@ class MemoryLayer(TableLayer):
             capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
         ).placed(implementation, mesh, axes)
         if optimizer is None:
-            super().__init__(spec, Writeback())
+            # Integer codes have no gradient, so they are assigned outright.
+            super().__init__(spec, Assign() if spec.is_int8 else Writeback())
         else:
-            by_row = RowOptimizer(optimizer, spec.dim, spec.dtype)
+            by_row = RowOptimizer(optimizer, spec.dim, spec.read_dtype)
             super().__init__(dataclasses.replace(spec, state=by_row.columns), L2(by_row))
         self.read_order = read
 
@@ -119,8 +121,8 @@ class MemoryLayer(TableLayer):
         if self.purpose == "serve" or (self.purpose is None and self.deterministic):
             return self.read(ids)
         batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)
-        stored = rows if store is None else store
-        self.write(ids, stored, features, mask=mask, feature=feature, background=background)
+        stored = batch if store is None else batches.with_store(batch, store)
+        self._record(batches.flatten(stored))
         rows = jnp.asarray(rows, jnp.result_type(rows, float))
         seen = self.read(ids) if self.read_order == "before" else self._after_write(batch)
         return seen._replace(rows=straight_through(rows, seen.rows.astype(rows.dtype)))
@@ -143,10 +145,10 @@ class MemoryLayer(TableLayer):
 
     def _after_write(self, batch: batches.Batch) -> Lookup:
         """Each entry as if it were its ID's only occurrence, and had found a slot."""
-        ids, rows = (
-            Int64(batch.keys),
-            lax.stop_gradient(batch.values["rows"]).astype(self.spec.dtype),
-        )
+        ids = Int64(batch.keys)
+        rows = lax.stop_gradient(batch.values["rows"]).astype(self.spec.read_dtype)
+        if self.spec.is_int8:
+            rows = jnp.where(jnp.isfinite(rows), round_trip(rows), rows)  # Hides no overflow.
         if isinstance(self.rule, L2):
             slots = self.table.locate(ids)
             stored = self.table.take(slots) | {"keys": ids.words}

@@ -74,6 +74,11 @@ class TableLayer(nnx.Module):
     """The base of `MemoryLayer` and `HashEmbedding`. A forward pass never changes its table."""
 
     def __init__(self, spec: TableSpec, rule: Rule) -> None:
+        if spec.is_int8 and rule.computes:
+            raise ValueError(
+                "an optimizer cannot train int8 rows, since rounding would undo its small steps."
+                " Use bfloat16 or float32: dtype='int8' is for a MemoryLayer with no optimizer."
+            )
         self.spec, self.rule = spec, rule
         self.declared_spec = spec  # `load` changes `spec`, and this keeps the layer's own options.
         self.arrays = _as_variables(allocation.allocate(spec))
@@ -113,6 +118,7 @@ class TableLayer(nnx.Module):
 
         The table brings its contents, geometry and devices. The layer keeps its eviction, admission
         and optimizer. If the table lacks that optimizer's state, each row's state starts afresh.
+        An int8 layer quantises a table of floats.
         """
         self._check_idle("load")
         own = self.declared_spec
@@ -120,6 +126,8 @@ class TableLayer(nnx.Module):
         wanted, given = ((s.dim, s.num_features) for s in (own, table.spec))
         if given != wanted:
             raise ValueError(f"this layer has (dim, num_features) = {wanted}; the table, {given}")
+        if own.is_int8 and not table.spec.is_int8:
+            table = table.quantize(writable=True)
         spec = dataclasses.replace(table.spec, shares_home=own.shares_home)
         if not spec.frozen:
             if spec.dtype != own.dtype:
@@ -141,7 +149,7 @@ class TableLayer(nnx.Module):
                 return supplied
             return miss(self.spec, keys.shape[:-1])
         lookup = self.table.read(ids)
-        if _as_served.value and not self.spec.frozen:
+        if _as_served.value and not self.spec.is_int8:
             return lookup._replace(rows=round_trip(lookup.rows))
         return lookup
 

@@ -51,10 +51,11 @@ def check_fits(spec: TableSpec) -> None:
     """Refuses a table larger than its memory, which on a CPU would get the process killed."""
     needed, limit, place = _memory(spec)
     if needed > limit:
+        devices = spec.num_shards if spec.placement else jax.local_device_count()
         raise MemoryError(
             f"a table of {spec.geometry.capacity:,} rows of dim {spec.dim} needs {needed:,} bytes"
-            f" on {place}, which has {limit:,}. Use a lower capacity, bfloat16, or mesh= with more"
-            f" than {spec.num_shards if spec.placement else jax.local_device_count()} devices."
+            f" on {place}, which has {limit:,}. Use a lower capacity, a smaller dtype, or mesh="
+            f" with more than {devices} devices."
         )
 
 

@@ -44,10 +44,7 @@ def make_batch(
     check_writable(spec)
     keys = make_keys(ids)
     shape = keys.shape[:-1]
-    rows = expect_shape("rows", as_array(rows), (*shape, spec.dim))
-    if jnp.issubdtype(rows.dtype, jnp.complexfloating):
-        raise TypeError(f"rows must be real numbers, not {rows.dtype}")
-    values = {"rows": rows}
+    values = {"rows": _make_rows("rows", rows, (*shape, spec.dim))}
     if features is not None:
         words = expect_shape(
             "features", as_int64(features, "features"), (*shape, spec.num_features)
@@ -61,6 +58,19 @@ def make_batch(
         jnp.full(shape, tier, jnp.uint8) if eviction.has_tiers(spec.eviction) else None,
         None if background is False else jnp.broadcast_to(jnp.asarray(background, bool), shape),
     )
+
+
+def with_store(batch: Batch, store: Any) -> Batch:
+    """`batch` with the rows `store` in place of its own."""
+    rows = _make_rows("store", store, batch.values["rows"].shape)
+    return batch._replace(values=batch.values | {"rows": rows})
+
+
+def _make_rows(name: str, rows: Any, shape: tuple[int, ...]) -> Any:
+    rows = expect_shape(name, as_array(rows), shape)
+    if jnp.issubdtype(rows.dtype, jnp.complexfloating):
+        raise TypeError(f"{name} must be real numbers, not {rows.dtype}")
+    return rows
 
 
 def make_keys(ids: Any) -> Array:
@@ -111,7 +121,10 @@ def _check_times(times: np.ndarray) -> None:
 
 def check_writable(spec: TableSpec) -> None:
     if spec.frozen:
-        raise TypeError("a quantised table is read-only: write to the table that it came from")
+        raise TypeError(
+            "this quantised table is read-only: write to the table that it came from, or"
+            " make it with quantize(writable=True)"
+        )
 
 
 def flatten(batch: Batch) -> Batch:

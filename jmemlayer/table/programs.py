@@ -13,7 +13,7 @@ from jax import Array, lax
 from jmemlayer.jax_internals import audit, deferred
 from jmemlayer.jax_internals.ordering import after
 from jmemlayer.kernels import hashing
-from jmemlayer.kernels.quantization import quantize_rows
+from jmemlayer.kernels.quantization import quantize_columns
 from jmemlayer.table import batches, eviction, grouping, lookups, routing, updates
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import DELETED_TAG, FIRST_TAG
@@ -54,13 +54,10 @@ def take(spec: TableSpec, arrays: Columns, slots: Array) -> Columns:
 
 @_jit
 def quantize(spec: TableSpec, arrays: Columns) -> Columns:
-    codes, scales = quantize_rows(lax.stop_gradient(arrays["rows"]))
-    computed = {"rows": codes, "scales": scales}
+    """The arrays of the int8 table `spec`, from those of a table of any dtype."""
     # Copies, because jit would hand back the source's own buffers, which may later be donated.
-    return {
-        name: computed[name] if name in computed else jnp.copy(arrays[name])
-        for name in spec.quantized().abstract_arrays()
-    }
+    columns = quantize_columns(jax.tree.map(jnp.copy, lax.stop_gradient(arrays)))
+    return {name: columns[name] for name in spec.abstract_arrays()}
 
 
 def _update(
@@ -181,8 +178,8 @@ def _request(
     spec: TableSpec, batch: Batch, rule: updates.Rule, now: Array, writes: Array
 ) -> tuple[SlotRequest, Columns]:
     count = len(batch.keys)
-    # Gradients add up in float32. Anything else must be finite in the table's own dtype.
-    rows = batch.values["rows"].astype(jnp.float32 if rule.takes_gradients else spec.dtype)
+    # Gradients add up in float32. Anything else must be finite in the dtype that a read returns.
+    rows = batch.values["rows"].astype(jnp.float32 if rule.takes_gradients else spec.read_dtype)
     stamps = batch.stamps
     if stamps is None:
         tiers = jnp.zeros(count, jnp.uint8) if batch.tiers is None else batch.tiers
@@ -193,7 +190,9 @@ def _request(
     if spec.admission < 1 and batch.stamps is None:
         admitted = hashing.uniform(batch.keys, writes) < spec.admission
     request = SlotRequest(batch.keys, stamps, batch.tiers, finite_rows(rows), admitted)
-    return request, batch.values | {"rows": rows}
+    values = batch.values | {"rows": rows}
+    # Before routing, so that only the codes cross the network.
+    return request, quantize_columns(values) if spec.is_int8 else values
 
 
 def _metrics(

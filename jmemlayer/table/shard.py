@@ -85,7 +85,7 @@ class Shard:
     def locate_rows(self, keys: Array, live: Array | None) -> tuple[Located, Array]:
         """`locate`, and each ID's row."""
         spec, columns = self.spec, self.columns
-        if spec.on_one_cpu and spec.frozen and live is None and not spec.shares_home:
+        if spec.on_one_cpu and spec.is_int8 and live is None and not spec.shares_home:
             *found, rows = self._kernels.locate_dequantized(
                 columns["tags"],
                 columns["keys"],
@@ -99,7 +99,7 @@ class Shard:
         slots = located.slots
         if spec.shares_home:
             slots = jnp.where(located.found, slots, located.homes)
-        if not spec.frozen:
+        if not spec.is_int8:
             return located, self.gather("rows", slots)
         quantized = columns["rows"], columns["scales"]
         return located, self._kernels.gather_dequantized(*quantized, self._local(slots))

@@ -21,7 +21,7 @@ from jmemlayer.table.geometry import Geometry, check_count
 
 MAX_DIM = 2**20
 MAX_FEATURES = 2**16
-ROW_DTYPES = ("float32", "bfloat16")
+ROW_DTYPES = ("float32", "bfloat16", "int8")
 BOOKKEEPING = ("tags", "keys", "stamps", "tiers")  # The other columns belong to the slot's ID.
 CLOCK, WRITES, SIZE = range(3)  # The counters.
 
@@ -65,7 +65,7 @@ class TableSpec:
 
     geometry: Geometry
     dim: int
-    dtype: str  # Of the rows; "int8" when the table is frozen.
+    dtype: str  # Of the rows.
     num_features: int
     eviction: Eviction
     admission: float = 1.0
@@ -73,12 +73,15 @@ class TableSpec:
     state: tuple[Column, ...] = ()  # An optimizer's.
     implementation: kernels.Implementation = "xla"
     placement: Placement | None = None
+    frozen: bool = False  # A read-only int8 table, with nothing that only writing needs.
 
     def __post_init__(self) -> None:
         check_count("dim", self.dim, MAX_DIM)
         check_count("num_features", self.num_features, MAX_FEATURES, 0)
-        if self.dtype not in (*ROW_DTYPES, "int8") or not isinstance(self.shares_home, bool):
+        if self.dtype not in ROW_DTYPES or not isinstance(self.shares_home, bool):
             raise ValueError(f"no table has dtype={self.dtype!r}, shares_home={self.shares_home!r}")
+        if not isinstance(self.frozen, bool) or (self.frozen and not self.is_int8):
+            raise ValueError(f"no table has dtype={self.dtype!r}, frozen={self.frozen!r}")
         if not isinstance(self.eviction, eviction.LRU | eviction.TTL | None):
             raise TypeError(
                 f"eviction must be jml.LRU(), jml.TTL(...) or None, not {self.eviction!r}"
@@ -89,8 +92,14 @@ class TableSpec:
             object.__setattr__(self, name, kind(getattr(self, name)))  # NumPy's are not JSON.
 
     @property
-    def frozen(self) -> bool:
+    def is_int8(self) -> bool:
+        """Whether each row is int8 codes and a scale."""
         return self.dtype == "int8"
+
+    @property
+    def read_dtype(self) -> str:
+        """Of the rows that a read returns."""
+        return "float32" if self.is_int8 else self.dtype
 
     @property
     def likely_implementation(self) -> kernels.Implementation:
@@ -112,7 +121,7 @@ class TableSpec:
             Column("stamps", (), "uint32"): not self.frozen,
             Column("tiers", (), "uint8"): eviction.has_tiers(self.eviction),
             Column("rows", (self.dim,), self.dtype): True,
-            Column("scales", (), "float32"): self.frozen,
+            Column("scales", (), "float32"): self.is_int8,
             Column("features", (self.num_features, 2), "uint32"): self.num_features > 0,
         }
         return (*(column for column, needed in wanted.items() if needed), *self.state)
@@ -165,8 +174,13 @@ class TableSpec:
                     " the capacity with `layer.load(jml.resize(layer.table, capacity))`."
                 )
 
-    def quantized(self) -> TableSpec:
-        return dataclasses.replace(self, dtype="int8", eviction=None, admission=1.0, state=())
+    def quantized(self, writable: bool = False) -> TableSpec:
+        spec = dataclasses.replace(self, dtype="int8", state=())
+        return (
+            spec
+            if writable
+            else dataclasses.replace(spec, eviction=None, admission=1.0, frozen=True)
+        )
 
     def placed(
         self,
@@ -193,6 +207,8 @@ class TableSpec:
             "admission": self.admission,
             "shares_home": self.shares_home,
             "state": [[name, list(shape), dtype] for name, shape, dtype in self.state],
+            # Unless it says otherwise, a stored int8 table is frozen.
+            **({"frozen": False} if self.is_int8 and not self.frozen else {}),
         }
 
     @classmethod
@@ -206,6 +222,7 @@ class TableSpec:
             "geometry": Geometry(**stored["geometry"]),
             "eviction": eviction.from_json(stored["eviction"]),
             "state": state,
+            "frozen": stored.get("frozen", stored["dtype"] == "int8"),
         }
         return cls(**(stored | parsed))
 
@@ -213,5 +230,5 @@ class TableSpec:
 def first_device(placement: Placement | None) -> jax.Device:
     if placement:
         return placement.mesh.devices.flat[0]
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    default = jax.config.jax_default_device
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]

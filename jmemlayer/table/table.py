@@ -37,7 +37,7 @@ def make_spec(
 ) -> TableSpec:
     """Checks the options of `Table.create`, which the layers share."""
     if jnp.dtype(dtype).name not in ROW_DTYPES:
-        raise ValueError(f"dtype must be float32 or bfloat16, not {jnp.dtype(dtype).name}")
+        raise ValueError(f"dtype must be float32, bfloat16 or int8, not {jnp.dtype(dtype).name}")
     geometry = Geometry.fitting(capacity, max_probe, num_buckets)
     return TableSpec(geometry, dim, jnp.dtype(dtype).name, num_features, eviction, admission)
 
@@ -85,7 +85,7 @@ class Table:
             admission: The probability that a write adds an ID that is new.
             max_probe: The number of slots in which an ID may live.
             num_buckets: The units of sharding. By default up to 1,024, by capacity.
-            dtype: Of the rows: float32 or bfloat16.
+            dtype: Of the rows: float32, bfloat16, or int8 to quantise them as they are written.
             mesh: Shards the table over these devices.
             axes: The axes of `mesh` to shard over. By default, all.
             implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
@@ -263,12 +263,20 @@ class Table:
             programs.PUT[donate](self.spec, self.arrays, batch, self._reads(None)), self.spec
         )
 
-    def quantize(self) -> Table:
-        """A read-only copy for serving: int8 rows, and no eviction or optimizer state."""
+    def quantize(self, *, writable: bool = False) -> Table:
+        """A copy with int8 rows, and no optimizer state.
+
+        Args:
+            writable: Keeps the eviction state, so that training can go on in int8. By default the
+                copy is read-only, for serving.
+        """
         self.spec.check_arrays(self.arrays)
+        if writable:
+            batches.check_writable(self.spec)
         if self.spec.frozen:
             return self
-        return Table(self._noted(programs.quantize(self.spec, self.arrays)), self.spec.quantized())
+        spec = self.spec.quantized(writable)
+        return Table(self._noted(programs.quantize(spec, self.arrays)), spec)
 
     def items(self) -> Items:
         """Copies the contents to the host. Not for use under `jit`."""
@@ -281,9 +289,9 @@ class Table:
             return np.asarray(self.arrays[name])[slots]
 
         rows, written = column("rows"), None
-        if self.spec.frozen:
+        if self.spec.is_int8:
             rows = dequantize(rows, column("scales"))
-        else:
+        if not self.spec.frozen:
             stamps, tiers = jnp.asarray(column("stamps")), jnp.asarray(column("tiers"))
             written = np.asarray(eviction.last_written(self.spec.eviction, stamps, tiers))
         ids, features = Int64(column("keys")), Int64(column("features", 0, 2))

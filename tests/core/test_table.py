@@ -202,7 +202,7 @@ def test_cross_features_count_exact_matches_and_no_misses():
         ({"capacity": 2**31}, ValueError, "capacity"),
         ({"capacity": 2**30, "dim": 2**12}, MemoryError, r"needs 17,607,218,429,952 bytes"),
         ({"dim": 0}, ValueError, "dim"),
-        ({"dtype": jnp.int8}, ValueError, "float32 or bfloat16"),
+        ({"dtype": jnp.int16}, ValueError, "float32, bfloat16 or int8"),
         ({"eviction": "lru"}, TypeError, "jml.LRU"),
         ({"admission": 2}, ValueError, "probability"),
         ({"max_probe": 0}, ValueError, "max_probe"),
