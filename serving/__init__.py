@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from jmemlayer.serving.artifacts.publishing import NonFiniteError as NonFiniteError
     from jmemlayer.serving.artifacts.publishing import Publisher as Publisher
     from jmemlayer.serving.artifacts.publishing import publish as publish
+    from jmemlayer.serving.artifacts.recommending import Recommendations as Recommendations
+    from jmemlayer.serving.artifacts.retrieval import Retrieval as Retrieval
     from jmemlayer.serving.encoding.features import Encoding as Encoding
+    from jmemlayer.serving.encoding.spelling import spell_ids as spell_ids
     from jmemlayer.serving.id_rules import encode_ids as encode_ids
     from jmemlayer.serving.streaming.follower import Follower as Follower
     from jmemlayer.serving.streaming.follower import FollowerStats as FollowerStats

@@ -40,6 +40,7 @@ class Keys(NamedTuple):
 
     keys: np.ndarray  # int64[n], 0 for an empty cell
     present: np.ndarray  # bool[n]
+    needs_text: np.ndarray  # bool[n]: the ID is not its key as a signed integer
     # Negative integers and those from 2^63 up share keys, so one set of IDs cannot have both.
     has_negative: bool = False
     has_unsigned: bool = False
@@ -101,9 +102,8 @@ def encode_ids(ids: Any) -> "jml.Int64":
 def _integer_keys(cells: pa.Array) -> Keys:
     present = flags(cells.is_valid()) if cells.null_count else np.ones(len(cells), bool)
     keys = (cells.fill_null(0) if cells.null_count else cells).to_numpy().astype(np.int64)
-    top_bit = bool((keys < 0).any())
-    signed = pa.types.is_signed_integer(cells.type)
-    return Keys(keys, present, top_bit and signed, top_bit and not signed)
+    unsigned = (keys < 0) & pa.types.is_unsigned_integer(cells.type)
+    return Keys(keys, present, unsigned, bool(((keys < 0) & ~unsigned).any()), bool(unsigned.any()))
 
 
 def _all_plain_integers(text: pa.Array) -> bool:
@@ -135,16 +135,16 @@ def _text_keys(text: pa.Array) -> Keys:
     keys = np.zeros(len(text), np.int64)
     present = filled(text)
     integer = matches(text, _INTEGER)
-    has_negative = has_unsigned = False
+    has_negative, unsigned = False, np.zeros(len(text), bool)
     if integer.any():
         digits = pc.replace_substring_regex(text.filter(integer), f"{_ZERO_FRACTION}$", "")
         wide = digits.cast(pa.decimal128(38, 0))
         low, high = np.frombuffer(wide.buffers()[1], np.int64, 2 * len(wide)).reshape(-1, 2).T
         negative = (high == -1) & (low < 0)
-        has_negative, has_unsigned = bool(negative.any()), bool(((high == 0) & (low < 0)).any())
+        has_negative, unsigned[integer] = bool(negative.any()), (high == 0) & (low < 0)
         keys[integer] = low
         integer[np.flatnonzero(integer)] = (high == 0) | negative
     hashed = present & ~integer
     words = text.filter(hashed).cast(pa.binary()).to_numpy(zero_copy_only=False)
     keys[hashed] = np.fromiter(map(xxhash.xxh3_64_intdigest, words), np.uint64).view(np.int64)
-    return Keys(keys, present, has_negative, has_unsigned)
+    return Keys(keys, present, hashed | unsigned, has_negative, bool(unsigned.any()))

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jmemlayer.layers.pooling import check_offsets
-from jmemlayer.serving.artifacts.artifact import ID, Tensor
+from jmemlayer.serving.artifacts.manifest import ID, Tensor
 from jmemlayer.table.geometry import check_count
 from jmemlayer.table.ids import Int64, as_int64
 

@@ -11,7 +11,9 @@ import msgspec
 
 from jmemlayer.table.spec import TableSpec
 
-FORMAT, VERSION = "jmemlayer artifact", 1
+FORMAT, VERSION = "jmemlayer artifact", 2
+CANDIDATES = "candidates.jaxexport"
+QUERY = "query_"  # Begins the names of the query's files, which are otherwise the scores'.
 ID = "int64"  # The dtype of an `Int64`, which is passed as its words.
 
 
@@ -38,6 +40,20 @@ class Read:
 
 
 @dataclasses.dataclass(frozen=True)
+class Index:
+    """How the model recommends."""
+
+    table: str  # The one that is searched.
+    labels: tuple[str, ...]  # What can rank: outputs, or the columns of "scores".
+    id_bytes: int  # The table's last features have this much room for an ID's text.
+    reads: tuple[Read, ...]  # The query's.
+
+    @property
+    def id_words(self) -> int:
+        return self.id_bytes // 8
+
+
+@dataclasses.dataclass(frozen=True)
 class Manifest:
     """The exported functions take tuples of arrays in the order of these fields."""
 
@@ -49,6 +65,48 @@ class Manifest:
     reads: tuple[Read, ...]  # In order of stage.
     encoding: Any  # JSON, or None.
     caches: tuple[str, ...] = ()  # The tables that are `MemoryLayer`s.
+    defaults: dict[str, Any] = dataclasses.field(default_factory=dict)  # JSON, by input.
+    index: Index | None = None
+
+    def __post_init__(self) -> None:
+        if self.index:
+            spec = self.tables[self.index.table]
+            if not 0 <= self.index.id_words <= spec.num_features:
+                raise ValueError(
+                    f"id_bytes={self.index.id_bytes} takes {self.index.id_words} features, and"
+                    f" {self.index.table!r} has {spec.num_features}"
+                )
+            self.ranking(0)
+
+    @property
+    def optional(self) -> frozenset[str]:
+        """The inputs that a request may leave out."""
+        return frozenset(self.defaults)
+
+    @property
+    def query(self) -> Manifest:
+        """The query, as a model of its own whose one candidate is the number of a label."""
+        assert self.index
+        return dataclasses.replace(
+            self,
+            inputs=(Tensor("label", "int32", ()), *(t for t in self.inputs if t.per_request)),
+            outputs=(Tensor("scores", "float32", (self.tables[self.index.table].dim,)),),
+            reads=self.index.reads,
+            index=None,
+        )
+
+    def ranking(self, label: int) -> tuple[str, int]:
+        """The output, and its column, that has the scores of the index's label of this number."""
+        assert self.index
+        labels, shapes = self.index.labels, {t.name: t.shape for t in self.outputs}
+        if labels and shapes.get("scores") == (len(labels),):
+            return "scores", label
+        if labels and all(shapes.get(name) in ((), (1,)) for name in labels):
+            return labels[label], 0
+        raise ValueError(
+            f"Retrieval.labels must name outputs that have one number for each candidate, or every"
+            f" column of 'scores'. It is {list(labels)}, and the outputs' shapes are {shapes}."
+        )
 
     @property
     def num_stages(self) -> int:
@@ -64,7 +122,8 @@ class Manifest:
 
     def to_json(self) -> dict[str, Any]:
         tables = {path: spec.to_json() for path, spec in self.tables.items()}
-        return dataclasses.asdict(dataclasses.replace(self, tables={})) | {"tables": tables}
+        rest = dataclasses.asdict(dataclasses.replace(self, tables={}, index=None))
+        return rest | {"tables": tables, "index": self.index and dataclasses.asdict(self.index)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Manifest:
@@ -77,9 +136,13 @@ class Manifest:
             msgspec.convert(stored["reads"], tuple[Read, ...]),
             stored["encoding"],
             msgspec.convert(stored["caches"], tuple[str, ...]),
+            # Version 1 lacks these two.
+            msgspec.convert(stored.get("defaults", {}), dict[str, Any]),
+            msgspec.convert(stored.get("index"), Index | None),
         )
-        if not all(0 <= read.stage <= index for index, read in enumerate(manifest.reads)):
-            raise ValueError("a read's stage is out of order")
+        for reads in (manifest.reads, manifest.index.reads if manifest.index else ()):
+            if not all(0 <= read.stage <= index for index, read in enumerate(reads)):
+                raise ValueError("a read's stage is out of order")
         if not (manifest.returns_dict or [t.name for t in manifest.outputs] == ["scores"]):
             raise ValueError("several outputs need a dict")
         if all(tensor.per_request for tensor in manifest.inputs):

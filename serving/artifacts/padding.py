@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jmemlayer.serving.artifacts.artifact import ID, Tensor
+from jmemlayer.serving.artifacts.manifest import ID, Tensor
 from jmemlayer.serving.artifacts.tensors import as_ids
 
 

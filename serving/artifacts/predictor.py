@@ -1,4 +1,4 @@
-"""Scores candidates with a published model."""
+"""Scores candidates, and recommends, with a published model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,11 @@ from jax.sharding import Mesh
 from jmemlayer.deltas.message import Delta
 from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
-from jmemlayer.serving.artifacts import artifact, jagged, jax_versions, padding, tensors
-from jmemlayer.serving.artifacts.scoring import check_stages, run_stages
+from jmemlayer.serving.artifacts import artifact, jax_versions, recommending, tensors
+from jmemlayer.serving.artifacts.defaults import Completer
+from jmemlayer.serving.artifacts.manifest import CANDIDATES, QUERY, Manifest
+from jmemlayer.serving.artifacts.recommending import Recommendations
+from jmemlayer.serving.artifacts.scoring import Programs, check_stages
 from jmemlayer.storage import folders
 from jmemlayer.table.table import Table
 
@@ -33,6 +36,8 @@ PADDED_SIZES = (16, 64, 256, 1024, 4096, 16384)
 class BasePredictor:
     """All of `serving.Predictor` but following a run: a published model that deltas can patch."""
 
+    programs_type = Programs
+
     def __init__(
         self,
         source: artifact.Artifact,
@@ -42,24 +47,25 @@ class BasePredictor:
     ) -> None:
         """A predictor that `replaces` another on the same devices reuses its programs if it can."""
         self.path, self.manifest = source.path, source.manifest
-        self.jagged = jagged.groups(self.manifest.inputs)
-        others = [t for t in self.manifest.inputs if t.name.rpartition("/")[0] not in self.jagged]
-        self.lists = padding.find_lists(others)
-        names = [*map(artifact.keys_file, range(self.manifest.num_stages)), artifact.SCORE]
-        functions = [source.function(name) for name in names]
         with folders.reporting_damage(self.path):
-            check_stages(self.manifest, [function.call for function in functions])
+            self._completer = Completer(self.manifest)
+        self.jagged, self.lists = self._completer.jagged, self._completer.lists
+        scoring, shortlisting = _stages_of(source, self.manifest), []
+        if self.manifest.index:
+            query = _stages_of(source, self.manifest.query, QUERY)
+            shortlisting = [*query, source.function(CANDIDATES)]
         # `apply` donates the tables' arrays: other threads use `reading()`, not these.
         self.parameters, self.tables = source.load(implementation, mesh)
-        self._programs = self._make_programs(functions)
+        self._parameter_indices = {p.name: i for i, p in enumerate(self.manifest.parameters)}
+        self._compiled = self._to_compile(scoring, shortlisting)
         # Held only to dispatch: the device runs what was dispatched in order.
-        self._lock: threading.Lock = replaces._lock if replaces else threading.Lock()
-        if replaces and replaces._programs.identity == self._programs.identity:
-            self._programs = replaces._programs
+        self._lock: threading.RLock = replaces._lock if replaces else threading.RLock()
+        if replaces and replaces._compiled.identity == self._compiled.identity:
+            self._compiled = replaces._compiled
         if source.jax_version not in (None, jax.__version__):
             # Only compiling shows whether this jax has every operation that the other one used.
             with jax_versions.naming_both(self.path, source.jax_version):
-                self._programs.score(PADDED_SIZES[0], False)
+                self._compiled.scoring.score(PADDED_SIZES[0], False)
 
     @classmethod
     def load(
@@ -88,12 +94,9 @@ class BasePredictor:
 
         Per-request inputs have one row; or a row for each candidate, to score independent pairs.
         An ID list that was published with a mask may be short, and the mask may be left out.
+        So may an input that has a default.
         """
-        if self.jagged:
-            inputs = jagged.padded(self.jagged, tensors.named_leaves(inputs))
-        if self.lists:
-            inputs = padding.pad(self.lists, tensors.named_leaves(inputs))
-        arrays = tensors.conform(self.manifest.inputs, inputs)
+        arrays = tensors.conform(self.manifest.inputs, self.complete(inputs))
         count, pairs = self._count(arrays)
         starts = range(0, count, PADDED_SIZES[-1])
         calls = [self._prepare(arrays, i, min(count - i, PADDED_SIZES[-1]), pairs) for i in starts]
@@ -109,13 +112,51 @@ class BasePredictor:
 
     __call__ = predict
 
+    def recommend(
+        self, inputs: Mapping[str, Any], k: int = 10, *, exclude: Any = (), by: str | None = None
+    ) -> Recommendations:
+        """The best `k` items of the searched table: a shortlist, ranked by the model's full score.
+
+        Raises `ValueError` if the model was published without a `Retrieval`.
+
+        Args:
+            inputs: The per-request inputs, with one row each.
+            k: From 1 to 1,024.
+            exclude: Up to 16,384 IDs to leave out, as text or integers.
+            by: The label that ranks. By default, the first.
+        """
+        shortlister, index = self._shortlister(), self.manifest.index
+        assert index
+        size, label = recommending.shortlist_size(k), recommending.label_number(index, by)
+        keys, request = recommending.excluded_keys(exclude), self._one_request(inputs)
+        query, score = shortlister.query.score(1, False), self._compiled.scoring.score(size, False)
+        self._warm_search(size, [recommending.excluded_size(keys)])
+        look_up = shortlister.shortlist(size)
+        with self._one_state():
+            ((vector,),) = self._dispatch([(query, [np.full((1, 1), label, "i4"), *request])])
+            matches = self._search(vector, size, keys)
+            with self._lock:
+                shortlist = look_up(self.tables[index.table], *matches)
+            shared, own = iter(request), iter(shortlist.inputs)
+            arrays = [next(shared if t.per_request else own) for t in self.manifest.inputs]
+            (results,) = self._dispatch([(score, arrays)])
+        return recommending.best(self.manifest, shortlist, results, label, k)
+
+    def check_recommends(self) -> None:
+        """Raises a `ValueError` that says what to do, unless the model can recommend."""
+        self._shortlister()
+
+    def complete(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """`inputs` under the manifest's names, with lists padded and defaults filled in."""
+        return self._completer.complete(inputs)
+
     def apply(self, delta: Delta) -> None:
         """Patches this predictor in place. A request sees all of `delta` or none of it.
 
         One thread at a time calls it. Raises `FormatError`, with nothing changed, if `delta` is
         not of this model.
         """
-        patchers, known = self._programs.patchers, self._programs.parameter_indices
+        patchers, known = self._compiled.patchers, self._parameter_indices
         for name in (delta.tables.keys() - patchers) | (delta.parameters.keys() - known):
             raise folders.FormatError(f"a delta has {name!r}, which this model lacks")
         patches = {path: patchers[path].prepare(rows) for path, rows in delta.tables.items()}
@@ -139,16 +180,79 @@ class BasePredictor:
         with self._lock:
             yield self.parameters, self.tables
 
-    def warm_up(self, pairs: bool = False) -> None:
-        """Compiles for every size of request and of delta; with `pairs`, for those requests too."""
-        for size in PADDED_SIZES:
+    def warm_up(self, pairs: bool = False, largest: int = PADDED_SIZES[-1]) -> None:
+        """Compiles for every size of request and of delta.
+
+        Args:
+            pairs: Compiles for requests of independent pairs too.
+            largest: The most candidates that a request will have.
+        """
+        for size in (size for size in PADDED_SIZES if size <= _padded_size(largest)):
             for as_pairs in {False, pairs}:
-                self._programs.score(size, as_pairs)
-        for patcher in self._programs.patchers.values():
+                self._compiled.scoring.score(size, as_pairs)
+        if shortlister := self._compiled.shortlister:
+            shortlister.query.score(1, False)
+            for size in recommending.SHORTLISTS:
+                self._warm_search(size)
+                shortlister.shortlist(size)
+                self._compiled.scoring.score(size, False)
+        for patcher in self._compiled.patchers.values():
             patcher.compile()
 
+    def _to_compile(
+        self, scoring: Sequence[export.Exported], shortlisting: Sequence[export.Exported]
+    ) -> _Compiled:
+        manifest, state, shortlister = self.manifest, (self.parameters, self.tables), None
+        if manifest.index:
+            query = self.programs_type(manifest.query, shortlisting[:-1], *state)
+            table = self.tables[manifest.index.table]
+            shortlister = recommending.Shortlister(manifest, query, shortlisting[-1].call, table)
+        modules = [function.mlir_module_serialized for function in (*scoring, *shortlisting)]
+        specs = {path: table.spec for path, table in self.tables.items()}
+        return _Compiled(
+            (manifest, modules, specs),
+            self._make_programs(scoring),
+            shortlister,
+            {path: Patcher(spec) for path, spec in specs.items()},
+        )
+
     def _make_programs(self, functions: Sequence[export.Exported]) -> Programs:
-        return Programs(self.manifest, functions, self.parameters, self.tables)
+        return self.programs_type(self.manifest, functions, self.parameters, self.tables)
+
+    def _shortlister(self) -> recommending.Shortlister:
+        if self._compiled.shortlister is None:
+            raise ValueError(
+                f"{self.path} cannot recommend, since it names no query. Publish it with"
+                " retrieval=serving.Retrieval(...); or, if an earlier `jmemlayer train` wrote it,"
+                " resume that run or go on from it with --from."
+            )
+        return self._compiled.shortlister
+
+    def _one_request(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """The per-request inputs, as the programs take them."""
+        wanted = [tensor for tensor in self.manifest.inputs if tensor.per_request]
+        arrays = tensors.conform(wanted, self._completer.complete(inputs, candidates=False))
+        for tensor, array in zip(wanted, arrays, strict=True):
+            if len(array) != 1:
+                raise ValueError(f"the input {tensor.name!r} must have one row, not {len(array)}")
+        return [array[None] for array in arrays]
+
+    def _one_state(self) -> contextlib.AbstractContextManager[Any]:
+        """No delta comes between the programs that are dispatched within it."""
+        return self._lock
+
+    def _warm_search(
+        self, size: int, excluded: Sequence[int] = recommending.EXCLUDED_SIZES
+    ) -> None:
+        for count in excluded:
+            self._shortlister().search(size, count)
+
+    def _search(self, query: Array, size: int, exclude: np.ndarray) -> tuple[Any, Any]:
+        """The words of the `size` best IDs for a query `[1, 1, dim]`, and which were found."""
+        assert self.manifest.index
+        search = self._shortlister().search(size, recommending.excluded_size(exclude))
+        table = self.tables[self.manifest.index.table]
+        return search(table, query, *recommending.padded_exclusions(exclude))
 
     def _dispatch(self, calls: Sequence[tuple[Any, list[np.ndarray]]]) -> list[Sequence[Array]]:
         """The outputs of each pair of what `Programs.score` returned, and its inputs."""
@@ -169,7 +273,7 @@ class BasePredictor:
     def _prepare(
         self, arrays: Sequence[np.ndarray], start: int, count: int, pairs: bool
     ) -> tuple[Any, list[np.ndarray]]:
-        size = next(size for size in PADDED_SIZES if size >= count)
+        size = _padded_size(count)
         batched = []
         for tensor, array in zip(self.manifest.inputs, arrays, strict=True):
             if pairs or not tensor.per_request:
@@ -177,46 +281,25 @@ class BasePredictor:
                 padded[:count] = array if len(array) == 1 else array[start : start + count]
                 array = padded
             batched.append(array[:, None] if pairs else array[None])
-        return self._programs.score(size, pairs), batched
+        return self._compiled.scoring.score(size, pairs), batched
 
 
-class Programs:
-    """What is compiled for one model: ahead of time, so that no lock is held meanwhile."""
+class _Compiled(NamedTuple):
+    """What a predictor hands on to one that replaces it, if the two have the same `identity`."""
 
-    def __init__(
-        self,
-        manifest: artifact.Manifest,
-        functions: Sequence[export.Exported],
-        parameters: Sequence[Array],
-        tables: dict[str, Table],
-    ) -> None:
-        self._manifest, self._functions = manifest, [function.call for function in functions]
-        self._state = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
-            (parameters, tables),
-        )
-        self._scores: dict[tuple[int, bool], Any] = {}
-        self.patchers = {path: Patcher(table.spec) for path, table in tables.items()}
-        self.parameter_indices = {p.name: index for index, p in enumerate(manifest.parameters)}
-        modules = [function.mlir_module_serialized for function in functions]
-        self.identity = manifest, modules, [table.spec for table in tables.values()]
+    identity: Any
+    scoring: Programs
+    shortlister: recommending.Shortlister | None
+    patchers: dict[str, Patcher]
 
-    def score(self, size: int, pairs: bool) -> Any:
-        if (size, pairs) not in self._scores:
-            inputs = [
-                tensors.abstract(t, *((size, 1) if pairs else (1, 1 if t.per_request else size)))
-                for t in self._manifest.inputs
-            ]
-            self._scores[size, pairs] = self._compile(inputs)
-        return self._scores[size, pairs]
 
-    def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:
-        return jax.jit(self._run).lower(*self._state, inputs).compile()
+def _padded_size(count: int) -> int:
+    return next((size for size in PADDED_SIZES if size >= count), PADDED_SIZES[-1])
 
-    def _run(
-        self, parameters: Sequence[Array], tables: dict[str, Table], inputs: Sequence[Array]
-    ) -> tuple[Array, ...]:
-        def read(path: str, ids: Any) -> Any:
-            return tables[path].read(ids)
 
-        return run_stages(self._manifest, self._functions, read, parameters, inputs)
+def _stages_of(source: artifact.Artifact, manifest: Manifest, prefix: str = "") -> list[Any]:
+    names = [*map(artifact.keys_file, range(manifest.num_stages)), artifact.SCORE]
+    functions = [source.function(prefix + name) for name in names]
+    with folders.reporting_damage(source.path):
+        check_stages(manifest, [function.call for function in functions])
+    return functions

@@ -12,6 +12,9 @@ from jax import Array, export
 from jmemlayer.jax_internals.exporting import without_locations
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.artifacts import artifact, jax_versions
+from jmemlayer.serving.artifacts.defaults import describe as describe_defaults
+from jmemlayer.serving.artifacts.manifest import CANDIDATES, FORMAT, QUERY, VERSION, Manifest
+from jmemlayer.serving.artifacts.retrieval import Retrieval, candidate_inputs, stage_query
 from jmemlayer.serving.artifacts.scoring import run_stages
 from jmemlayer.serving.artifacts.staging import Stages
 from jmemlayer.serving.encoding.features import Encoding
@@ -33,6 +36,8 @@ def publish(
     *,
     per_request: Sequence[str] = (),
     encoding: Encoding | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    retrieval: Retrieval | None = None,
 ) -> None:
     """Writes what `score_fn` needs of a Flax model, for `Predictor` to run with no model code.
 
@@ -49,11 +54,21 @@ def publish(
         example_inputs: A dict of arrays and `jml.int64` IDs, with a row for each candidate. Only
             their dtypes and their other axes matter. Flat IDs with offsets go in a `Jagged`.
         per_request: The inputs that have one row, which all the candidates share.
-        encoding: How raw columns become these inputs, kept for `Predictor.encoding`.
+        encoding: How raw columns become these inputs, kept for `Predictor.encoding`. Its
+            features are unknown by default.
+        defaults: For each input that a request may leave out, one row of it, or a number that
+            fills the row. A list of IDs may be short or empty.
+        retrieval: Lets the model `recommend`.
     """
     path = paths.local(path)
     publisher = Publisher(
-        model, score_fn, example_inputs, per_request=per_request, encoding=encoding
+        model,
+        score_fn,
+        example_inputs,
+        per_request=per_request,
+        encoding=encoding,
+        defaults=defaults,
+        retrieval=retrieval,
     )
     publisher.write(path, publisher.freeze(model))
 
@@ -63,6 +78,13 @@ class Frozen(NamedTuple):
 
     parameters: dict[str, Array]
     tables: dict[str, Table]
+
+
+class Traced(NamedTuple):
+    manifest: Manifest
+    scoring: Stages
+    query: Stages | None
+    retrieval: Retrieval | None
 
 
 class Publisher:
@@ -76,14 +98,25 @@ class Publisher:
         *,
         per_request: Sequence[str] = (),
         encoding: Encoding | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        retrieval: Retrieval | None = None,
     ) -> None:
         described = encoding and encoding.to_json()
-        self._stages = Stages(model, score_fn, example_inputs, per_request, described)
-        self.manifest, self._files = self._stages.manifest, export_functions(self._stages)
+        scoring = Stages(model, score_fn, example_inputs, per_request, described)
+        features = [f.name for f in encoding.features] if encoding else []
+        unknown = {name: 0 for name in features if name in example_inputs}
+        inputs = scoring.manifest.inputs
+        stored = describe_defaults(inputs, unknown) | describe_defaults(inputs, defaults or {})
+        self.manifest, query = dataclasses.replace(scoring.manifest, defaults=stored), None
+        if retrieval:
+            request = {name: example_inputs[name] for name in per_request}
+            query, self.manifest = stage_query(retrieval, model, request, self.manifest)
+        self._stages = [scoring, query] if query else [scoring]
+        self._files = export_functions(Traced(self.manifest, scoring, query, retrieval))
 
     def parameters(self, model: Any) -> dict[str, Array]:
-        """The dense parameters that the scores depend on, by name. They are not copies."""
-        return self._stages.parameters_of(model)
+        """The dense parameters that serving needs, by name. They are not copies."""
+        return {k: v for stages in self._stages for k, v in stages.parameters_of(model).items()}
 
     def fits(self, model: Any) -> bool:
         """Whether the tables of `model` still have the capacities that were traced."""
@@ -120,17 +153,46 @@ class Publisher:
             blocks |= {artifact.table_key(index, k): v for k, v in table.spec.block_rows.items()}
         about = self.manifest.to_json() | {"stream": stream and dataclasses.asdict(stream)}
         about["jax"] = jax.__version__
-        folders.write(path, artifact.FORMAT, artifact.VERSION, about, arrays, blocks, self._files)
+        folders.write(path, FORMAT, VERSION, about, arrays, blocks, self._files)
 
 
-def export_functions(stages: Stages) -> dict[str, bytes]:
-    """The serialised stages, and the portable whole that joins them with lookups in plain XLA."""
-    manifest, last = stages.manifest, stages.manifest.num_stages
-    exported = {
-        artifact.keys_file(stage): _export(stages.keys(stage), *stages.abstract_arguments(stage))
-        for stage in range(last)
-    }
-    exported[artifact.SCORE] = _export(stages.score, *stages.abstract_arguments(last))
+def export_functions(traced: Traced) -> dict[str, bytes]:
+    """The artifact's serialised functions, by file."""
+    exported = _export_scoring(traced.scoring, traced.manifest)
+    if traced.query and traced.retrieval:
+        exported |= _export_shortlisting(traced.query, traced.retrieval, traced.manifest)
+    return {name: jax_versions.serialize(function) for name, function in exported.items()}
+
+
+def _export_stages(stages: Stages, manifest: Manifest) -> dict[str, export.Exported]:
+    """Each takes all the parameters of `manifest`, and uses its own."""
+    own = [manifest.parameters.index(tensor) for tensor in stages.manifest.parameters]
+
+    def exported(function: Callable[..., Any], stage: int) -> export.Exported:
+        def staged(parameters: Any, inputs: Any, lookups: Any) -> Any:
+            return function(tuple(parameters[index] for index in own), inputs, lookups)
+
+        return _export(
+            staged, _abstract_parameters(manifest), *stages.abstract_arguments(stage)[1:]
+        )
+
+    last = stages.manifest.num_stages
+    keys = {artifact.keys_file(stage): exported(stages.keys(stage), stage) for stage in range(last)}
+    return keys | {artifact.SCORE: exported(stages.score, last)}
+
+
+def _export_shortlisting(
+    query: Stages, retrieval: Retrieval, manifest: Manifest
+) -> dict[str, export.Exported]:
+    (size,), width = export.symbolic_shape("size"), manifest.tables[retrieval.table].num_features
+    words = (jax.ShapeDtypeStruct(shape, jnp.uint32) for shape in ((size, 2), (size, width, 2)))
+    exported = {QUERY + name: each for name, each in _export_stages(query, manifest).items()}
+    return exported | {CANDIDATES: _export(candidate_inputs(retrieval, manifest), *words)}
+
+
+def _export_scoring(stages: Stages, manifest: Manifest) -> dict[str, export.Exported]:
+    """The stages, and the portable whole that joins them with lookups in plain XLA."""
+    exported = _export_stages(stages, manifest)
     pieces = [function.call for function in exported.values()]
     specs = {
         path: dataclasses.replace(spec, implementation="xla", placement=None)
@@ -144,9 +206,12 @@ def export_functions(stages: Stages) -> dict[str, bytes]:
         return run_stages(manifest, pieces, read, parameters, inputs)
 
     tables = {path: spec.abstract_arrays() for path, spec in specs.items()}
-    parameters, inputs, _ = stages.abstract_arguments(0)
-    exported[artifact.PORTABLE] = _export(portable, parameters, tables, inputs)
-    return {name: jax_versions.serialize(function) for name, function in exported.items()}
+    arguments = _abstract_parameters(manifest), tables, stages.abstract_inputs
+    return exported | {artifact.PORTABLE: _export(portable, *arguments)}
+
+
+def _abstract_parameters(manifest: Manifest) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct(p.shape, jnp.dtype(p.dtype)) for p in manifest.parameters)
 
 
 def _export(function: Callable[..., Any], *arguments: Any) -> export.Exported:

@@ -1,17 +1,65 @@
 """Puts the exported stages of a model back together around a way to read its tables."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, export
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jmemlayer.serving.artifacts import tensors
-from jmemlayer.serving.artifacts.artifact import Manifest
+from jmemlayer.serving.artifacts.manifest import Manifest
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.lookups import miss
 from jmemlayer.table.results import Lookup
+from jmemlayer.table.table import Table
+
+
+class Programs:
+    """What is compiled for one model: ahead of time, so that no lock is held meanwhile."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        functions: Sequence[export.Exported],
+        parameters: Sequence[Array],
+        tables: dict[str, Table],
+    ) -> None:
+        self._manifest, self._functions = manifest, [function.call for function in functions]
+        self._state = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
+            (parameters, tables),
+        )
+        self._whole = everywhere(tables.values())
+        self._scores: dict[tuple[int, bool], Any] = {}
+
+    def score(self, size: int, pairs: bool) -> Any:
+        if (size, pairs) not in self._scores:
+            inputs = [
+                tensors.abstract(t, *((size, 1) if pairs else (1, 1 if t.per_request else size)))
+                for t in self._manifest.inputs
+            ]
+            inputs = [x.update(sharding=self._whole) for x in inputs]
+            self._scores[size, pairs] = self._compile(inputs)
+        return self._scores[size, pairs]
+
+    def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:
+        return jax.jit(self._run, out_shardings=self._whole).lower(*self._state, inputs).compile()
+
+    def _run(
+        self, parameters: Sequence[Array], tables: dict[str, Table], inputs: Sequence[Array]
+    ) -> tuple[Array, ...]:
+        def read(path: str, ids: Any) -> Any:
+            return tables[path].read(ids)
+
+        return run_stages(self._manifest, self._functions, read, parameters, inputs)
+
+
+def everywhere(tables: Iterable[Table]) -> Any:
+    """On a mesh, the layout in which one program hands arrays to the next; otherwise None."""
+    placement = next((table.spec.placement for table in tables), None)
+    return placement and NamedSharding(placement.mesh, PartitionSpec())
 
 
 def check_stages(manifest: Manifest, functions: Sequence[Callable[..., Any]]) -> None:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jmemlayer.serving.artifacts.artifact import ID, Tensor
+from jmemlayer.serving.artifacts.manifest import ID, Tensor
 from jmemlayer.table.ids import Int64, as_int64
 
 

@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, get_args
 
 import numpy as np
@@ -157,23 +157,31 @@ class Encoding:
         for a request, or one a candidate, for independent pairs. A feature that is left out is
         unknown. Raises `ValueError`, naming the column, for anything else.
         """
+        return self._encode(columns, self.columns)
+
+    def encode_request(self, columns: Mapping[str, Values]) -> dict[str, Any]:
+        """`encode` for the user and context columns alone, which is what `recommend` takes."""
+        return self._encode(columns, self.per_request)
+
+    def _encode(self, columns: Mapping[str, Values], wanted: Sequence[str]) -> dict[str, Any]:
         for name in columns:
-            if name not in self.columns:
-                raise ValueError(f"unknown column {name!r}: the model takes {list(self.columns)}")
-        for name in (self.user, self.item):
+            if name not in wanted:
+                raise ValueError(f"unknown column {name!r}: the model takes {list(wanted)}")
+        ids = [name for name in (self.user, self.item) if name in wanted]
+        for name in ids:
             if name not in columns:
                 raise ValueError(f"column {name!r} is required")
-        requests, candidates = len(columns[self.user]), len(columns[self.item])
+        requests, candidates = len(columns[self.user]), len(columns[ids[-1]])
         if requests not in (1, candidates):
             raise ValueError(f"column {self.user!r} has {requests} values, not 1 or {candidates}")
         inputs: dict[str, Any] = {}
         try:
-            for name in (self.user, self.item):
+            for name in ids:
                 inputs[name] = jml.int64(required_ids(columns[name]).keys)
             for feature in self.features:
-                name = feature.name
-                rows = requests if name in self.per_request else candidates
-                inputs[name] = _encode_feature(feature, columns.get(name), rows)
+                if (name := feature.name) in wanted:
+                    rows = requests if name in self.per_request else candidates
+                    inputs[name] = _encode_feature(feature, columns.get(name), rows)
         except CellError as error:
             raise CellError(error.cause, error.row, name) from None
         return inputs
