@@ -14,7 +14,7 @@ from jmemlayer.storage import paths
 _CANDIDATES = "candidates"
 
 
-def export_saved_model(path: str | Path, out: str | Path) -> None:
+def export_saved_model(path: str | paths.Location, out: str | Path) -> None:
     """Writes the portable function, with the tables and parameters as variables.
 
     Its `serving_default` signature scores one request. It takes the manifest's inputs, IDs as
@@ -22,7 +22,7 @@ def export_saved_model(path: str | Path, out: str | Path) -> None:
 
     Args:
         path: An artifact, or a run for its newest snapshot.
-        out: A folder that is new or empty. It appears whole, so TensorFlow Serving may watch it.
+        out: A new or empty local folder. It appears whole, so TensorFlow Serving may watch it.
     """
     out, source = paths.local(out).resolve(), artifact.Artifact(artifact.find(path))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):

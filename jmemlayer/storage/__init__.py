@@ -1,1 +1,1 @@
-"""Folders that appear whole or not at all, and the table checkpoints stored in them."""
+"""Folders that appear whole or not at all, on a disk or in an object store; tables in them."""

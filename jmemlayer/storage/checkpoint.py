@@ -3,37 +3,39 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jmemlayer.kernels import Implementation
-from jmemlayer.storage import folders, numbered, paths, processes
+from jmemlayer.storage import drafts, files, folders, numbered, paths, processes
+from jmemlayer.storage.paths import Location
 from jmemlayer.table import allocation, rehashing
 from jmemlayer.table.geometry import Geometry
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
 
-FORMAT, VERSION = "jmemlayer table", 1
+FORMAT, VERSION = "jmemlayer table", 2
 
 _SAVER = ThreadPoolExecutor(1, "jmemlayer-save")  # One thread, so that saves land in order.
 
 
-def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
+def save(path: str | Location, table: Table, *, overwrite: bool = False) -> None:
     """Writes `table` to the folder `path`, atomically. On a mesh, every process calls it.
 
     Args:
-        path: A folder that is new or empty.
+        path: A folder that is new or empty: local, or an `s3://` or `gs://` URL.
         table: Frozen or not.
         overwrite: Replaces a table already there, which is kept until the new one is whole.
     """
     if not isinstance(table, Table):
         raise TypeError(f"expected a Table, such as layer.table, not {type(table).__name__}")
     table.spec.check_arrays(table.arrays)
-    folder, earlier = Path(path), _generations(path)
-    if folder.is_file() or set(folder.glob("[!.]*")) - set(earlier):
+    folder = paths.locate(path)
+    earlier = _generations(folder)
+    others = (p for p in files.children(folder) if p not in earlier and not p.name.startswith("."))
+    if folder.is_file() or not all(map(drafts.is_leftover, others)):
         raise FileExistsError(f"{path} holds something other than a table")
     if earlier and not overwrite:
         raise FileExistsError(f"{path} already holds a table: pass overwrite=True to replace it")
@@ -42,7 +44,9 @@ def save(path: str | Path, table: Table, *, overwrite: bool = False) -> None:
     processes.from_first(lambda: numbered.keep_newest(folder, 1))
 
 
-def save_in_background(path: str | Path, table: Table, *, overwrite: bool = False) -> Future[None]:
+def save_in_background(
+    path: str | Location, table: Table, *, overwrite: bool = False
+) -> Future[None]:
     """`save` on a thread, from a copy, so that training can go on and donate `table`.
 
     The future's `result()` waits for it, and raises what `save` would. Call it before the program
@@ -51,7 +55,7 @@ def save_in_background(path: str | Path, table: Table, *, overwrite: bool = Fals
     if jax.process_count() > 1:
         raise RuntimeError("with several processes a save is a collective: use jml.save")
 
-    paths.local(path)  # A URL is refused now, and not on the thread.
+    paths.locate(path)  # A bad URL is refused now, and not on the thread.
 
     def run(copy: Table) -> None:
         try:
@@ -64,7 +68,7 @@ def save_in_background(path: str | Path, table: Table, *, overwrite: bool = Fals
 
 
 def restore(
-    path: str | Path,
+    path: str | Location,
     *,
     capacity: int | None = None,
     drop_oldest: bool = False,
@@ -82,9 +86,9 @@ def restore(
         axes: The axes of `mesh` to shard over. By default, all.
         implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
     """
-    generations = _generations(path)
+    generations = _generations(path := paths.locate(path))
     if not generations:
-        if numbered.folders(Path(path)):
+        if numbered.folders(path):
             raise folders.FormatError(f"{path} is damaged: it has no {folders.MANIFEST}")
         raise FileNotFoundError(f"{path} holds no saved table")
     folder = folders.Folder(generations[-1], FORMAT, VERSION)
@@ -98,7 +102,6 @@ def restore(
     return rehashing.resize(table, capacity, drop_oldest=drop_oldest)
 
 
-def _generations(path: str | Path) -> list[Path]:
+def _generations(path: Location) -> list[Location]:
     """The tables in `path`. There are two only if a save was interrupted."""
-    found = numbered.folders(paths.local(path))
-    return [folder for folder in found if (folder / folders.MANIFEST).exists()]
+    return [folder for folder in numbered.listed(path) if folders.exists(folder)]

@@ -1,15 +1,15 @@
-"""A folder of arrays (through orbax), files and a manifest, which is never misread when damaged."""
+"""A folder of arrays, files and a manifest, which is never misread when damaged."""
 
 import contextlib
 import functools
+import io
 import json
-import os
 import re
-import shutil
+import uuid
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
@@ -17,13 +17,13 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jmemlayer.storage import paths, processes
+from jmemlayer.storage import drafts, files, orbax_arrays, packed_arrays, paths, processes
+from jmemlayer.storage.drafts import MANIFEST as MANIFEST
+from jmemlayer.storage.paths import Location
 from jmemlayer.table.spec import first_device
 
-MANIFEST = "manifest.json"
-_CHECKPOINT = "checkpoint"
 _MAX_MANIFEST_BYTES = 2**28
-_CHUNK_BYTES = 2**26  # A reader of some buckets reads each chunk that they touch whole.
+_READING_BYTES = 2**26
 
 
 class FormatError(ValueError):
@@ -31,13 +31,13 @@ class FormatError(ValueError):
 
 
 def write(
-    path: str | Path,
+    path: str | Location,
     kind: str,
     version: int,
     about: Any,
     arrays: Mapping[str, Array],
     block_rows: Mapping[str, int],
-    files: Mapping[str, bytes | Path] | None = None,
+    contents: Mapping[str, bytes | Path] | None = None,
 ) -> None:
     """Writes a new folder, which appears whole or not at all. Every process calls it.
 
@@ -46,63 +46,71 @@ def write(
         about: Any JSON value.
         arrays: By name.
         block_rows: For each array that may be sharded, the rows that always share a device.
-        files: Contents by file name. One that is too large for memory is a file to be moved in.
+        contents: Files by name. One that is too large for memory is a local file to be moved in.
     """
-    import orbax.checkpoint as ocp  # It takes a second to import.
-
-    path, files = paths.local(path).resolve(), files or {}
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise FileExistsError(f"{path} already exists")
+    target, contents = paths.locate(path), contents or {}
+    draft = drafts.place(target)
     arrays = {name: array for name, array in arrays.items() if array.size}  # orbax refuses those.
-    sums = {name: _checksums(array, block_rows.get(name)) for name, array in arrays.items()}
-    content = {
-        "about": about,
-        "arrays": {
-            name: {"block_rows": block_rows.get(name), "crc32": sums[name]} for name in sums
-        },
+    gathered = {name: x if name in block_rows else _on_host(x) for name, x in arrays.items()}
+    entries = {
+        name: {"block_rows": block_rows.get(name), "crc32": _checksums(x, block_rows.get(name))}
+        for name, x in gathered.items()
     }
-    partial = path.with_name(f".{path.name}.partial")
 
-    def prepare() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
+    def begin() -> processes.Arrays:
+        if not drafts.is_vacant(target):
+            return {}
+        drafts.begin(target)
+        return {"attempt": np.array(uuid.uuid4().hex[:8])}
+
+    def write_arrays() -> None:
+        if not isinstance(draft, Path):
+            for name, entry in packed_arrays.write(draft, gathered, str(begun["attempt"])).items():
+                entries[name] |= entry
+        elif arrays:
+            orbax_arrays.write(draft, arrays)
 
     def commit() -> None:
-        for marker in partial.glob(f"{_CHECKPOINT}/commit_success.txt"):
-            marker.write_text("Committed.\n")  # orbax names this machine's path there.
-        for name, data in files.items():
-            _put(partial / name, data)
-        content["files"] = {name: _crc_of_file(partial / name) for name in files}
-        content["sizes"] = _sizes(partial)
+        sizes = files.sizes(draft)
+        sizes = {name: size for name, size in sizes.items() if "/" in name}  # Those of the arrays.
+        if not isinstance(draft, Path) and not packed_arrays.are_whole(entries, sizes):
+            raise FileExistsError(f"{target} was begun again by another writer")
+        sums = {name: _crc_of_file(data) for name, data in contents.items()}
+        for name, data in contents.items():
+            if isinstance(data, Path):
+                files.move(data, draft / name)
+            else:
+                files.write(draft / name, data)
+        content = {"about": about, "arrays": entries, "files": sums, "sizes": sizes}
         manifest = {"format": kind, "version": version, "crc32": _crc(content), **content}
-        _put(partial / MANIFEST, json.dumps(manifest).encode())
-        partial.rename(path)
+        drafts.commit(target, json.dumps(manifest).encode())
 
-    processes.synchronize("checked")
-    processes.from_first(prepare)
+    if not (begun := processes.from_first(begin)):
+        raise FileExistsError(f"{target} already exists")
     try:
-        if arrays:
-            # Embeddings barely compress, and trying takes longer than writing them.
-            with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(use_compression=False)) as saver:
-                chunked = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
-                saver.save(partial / _CHECKPOINT, ocp.args.PyTreeSave(dict(arrays), chunked))
-        processes.synchronize("written")
+        processes.in_each(write_arrays)
         processes.from_first(commit)
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
+        if processes.is_first():
+            drafts.abandon(target)
         raise
+
+
+def exists(path: Location) -> bool:
+    """Whether `path` is a folder that `write` has finished."""
+    return (path / MANIFEST).is_file()
 
 
 class Folder:
     """What `write` wrote, if it is of this `kind` and no newer than `version`."""
 
-    def __init__(self, path: str | Path, kind: str, version: int) -> None:
-        self.path = paths.local(path).resolve()
-        if not self.path.exists():
+    def __init__(self, path: str | Location, kind: str, version: int) -> None:
+        self.path = path = paths.locate(path)
+        if not exists(path) and (drafts.is_leftover(path) or not path.exists()):
             raise FileNotFoundError(f"{path} does not exist")
         with reporting_damage(path):
-            with (self.path / MANIFEST).open("rb") as file:
-                manifest = json.loads(file.read(_MAX_MANIFEST_BYTES))
+            stored = bytes(files.read_range(path / MANIFEST, 0, _MAX_MANIFEST_BYTES))
+            manifest, self.crc32 = json.loads(stored), zlib.crc32(stored)
             if manifest["format"] != kind:
                 raise FormatError(f"{path} holds a {manifest['format']}, not a {kind}")
             if manifest["version"] not in range(1, version + 1):
@@ -114,41 +122,44 @@ class Folder:
             self._verify(MANIFEST, _crc(content) == manifest["crc32"])
         self.about, self._arrays, self._files, self._sizes = content.values()
 
-    def file(self, name: str) -> Path:
-        """The path of a file, once it has passed its checksum."""
+    @property
+    def file_names(self) -> list[str]:
+        return list(self._files)
+
+    def file(self, name: str) -> Path | BinaryIO:
+        """A file that has passed its checksum: its path if it is local, or else its content."""
+        if not isinstance(self.path, Path):
+            return io.BytesIO(self.read_file(name))
         with reporting_damage(self.path):
             self._verify(name, _crc_of_file(self.path / name) == self._files[name])
         return self.path / name
 
     def read_file(self, name: str) -> bytes:
         with reporting_damage(self.path):
-            return self.file(name).read_bytes()
+            data = (self.path / name).read_bytes()
+            self._verify(name, _crc_of_file(data) == self._files[name])
+        return data
 
     def read_arrays(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
         """Some arrays, each shard read onto its own device. Padding is added or left out."""
-        import orbax.checkpoint as ocp
-
         empty = {
             name: jnp.zeros(like.shape, like.dtype, device=like.sharding)
             for name, like in wanted.items()
             if not like.size
         }
         names = {self._stored_name(name): name for name in wanted if name not in empty}
-        wanted = {stored: wanted[name] for stored, name in names.items()}
-        if not wanted:
+        if not names:
             return empty
         here = jax.sharding.make_single_device_sharding(first_device(None))
-        targets = {
-            name: ocp.ArrayRestoreArgs(
-                sharding=like.sharding or here, global_shape=like.shape, strict=False
-            )
-            for name, like in wanted.items()
+        wanted = {
+            stored: jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=like.sharding or here)
+            for stored, name in names.items()
+            for like in [wanted[name]]
         }
-        request = ocp.args.PyTreeRestore(dict(wanted), restore_args=targets, partial_restore=True)
-        with reporting_damage(self.path), ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as loader:
+        with reporting_damage(self.path):
             for name, like in wanted.items():
                 self._check_fits(name, like)
-            arrays = loader.restore(self.path / _CHECKPOINT, request)
+            arrays = self._stored.restore(wanted)
             for name in wanted:
                 stored = self._arrays[name]
                 pairs = zip(
@@ -158,9 +169,9 @@ class Folder:
         return {name: arrays[stored] for stored, name in names.items()} | empty
 
     def read_blocks(self, name: str, rows: range) -> np.ndarray:
-        """Some whole blocks of an array, on the host. orbax restores only whole arrays."""
+        """Some whole blocks of an array, on the host."""
         with reporting_damage(self.path):
-            array = self._stored[name][rows.start : rows.stop].read().result()
+            array = self._stored.read(name, rows)
             size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
             for start in range(0, len(array), size):
                 crc = _crc_of_array(array[start : start + size])
@@ -172,13 +183,13 @@ class Folder:
         with reporting_damage(self.path):
             for name in self._files:
                 self.file(name)
-            for name, array in self._stored.items():
+            for name, array in self._stored.types.items():
                 size, sums = self._arrays[name]["block_rows"], self._arrays[name]["crc32"]
                 if size is None:
-                    self._verify(name, [_crc_of_array(array.read().result())] == sums)
+                    self._verify(name, [_crc_of_array(self._stored.read(name))] == sums)
                     continue
                 rows = size * max(
-                    1, _CHUNK_BYTES * len(sums) // (array.size * array.dtype.numpy_dtype.itemsize)
+                    1, _READING_BYTES * len(sums) // (array.size * array.dtype.itemsize)
                 )
                 for start in range(0, array.shape[0], rows):
                     self.read_blocks(name, range(start, min(start + rows, array.shape[0])))
@@ -186,7 +197,7 @@ class Folder:
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         with reporting_damage(self.path):
-            return {name: array.shape for name, array in self._stored.items()}
+            return {name: array.shape for name, array in self._stored.types.items()}
 
     @property
     def most_rows(self) -> int:
@@ -194,21 +205,16 @@ class Folder:
         return max((shape[0] for shape in self.shapes.values() if shape), default=0)
 
     @functools.cached_property
-    def _stored(self) -> dict[str, Any]:
+    def _stored(self) -> orbax_arrays.OrbaxArrays | packed_arrays.PackedArrays:
         """The arrays, unread. orbax would report a bad file only with pages of tracebacks."""
-        import tensorstore
-
-        sizes = _sizes(self.path)
+        sizes = files.sizes(self.path)
         for name, size in self._sizes.items():
             if sizes.get(name) != size:
                 raise FormatError(f"{self.path} is damaged: {name} is missing or cut short")
-        base = {"driver": "file", "path": f"{self.path / _CHECKPOINT}/"}
-        store = tensorstore.KvStore.open({"driver": "ocdbt", "base": base}).result()
-        opening = {
-            name: tensorstore.open({"driver": "zarr"}, kvstore=store / f"{name}/", read=True)
-            for name in self._arrays
-        }
-        return {name: future.result() for name, future in opening.items()}
+        if all("spans" in entry for entry in self._arrays.values()):
+            self._verify(MANIFEST, packed_arrays.are_whole(self._arrays, sizes))
+            return packed_arrays.PackedArrays(self.path, self._arrays)
+        return orbax_arrays.OrbaxArrays(self.path, list(self._arrays), list(self._sizes))
 
     def _stored_name(self, name: str) -> str:
         """Depth 255 now shares the name of its counters with 128. Release 0.1.0 gave it its own."""
@@ -216,12 +222,12 @@ class Folder:
 
     def _check_fits(self, name: str, like: jax.ShapeDtypeStruct) -> None:
         """orbax would pad a stored array to any shape. Only the padding of shards may differ."""
-        stored, block = self._stored[name], self._arrays[name]["block_rows"]
+        stored, block = self._stored.types[name], self._arrays[name]["block_rows"]
         fits = stored.shape == like.shape
         if block and stored.shape[1:] == like.shape[1:]:
-            shards = like.sharding.num_devices if like.sharding else 1
+            shards = like.sharding.num_devices
             fits = like.shape[0] < stored.shape[0] + shards * min(block, stored.shape[0])
-        if not fits or stored.dtype.numpy_dtype != like.dtype:
+        if not fits or stored.dtype != like.dtype:
             raise FormatError(
                 f"{self.path} is damaged: {name} is {stored.dtype.name}{list(stored.shape)}, not"
                 f" {like.dtype}{list(like.shape)}"
@@ -233,11 +239,11 @@ class Folder:
 
 
 @contextlib.contextmanager
-def reporting_damage(path: str | Path) -> Iterator[None]:
+def reporting_damage(path: str | Location) -> Iterator[None]:
     """Turns whatever goes wrong while reading `path` into a `FormatError` that names it."""
     try:
         yield
-    except (FormatError, MemoryError, PermissionError):
+    except (FormatError, MemoryError, PermissionError, paths.StoreError):
         raise
     except Exception as error:  # orbax raises plain `Exception` for a bad file.
         if shortage := _memory_shortage(error):
@@ -260,12 +266,16 @@ def _memory_shortage(error: BaseException | None) -> BaseException | None:
     return _memory_shortage(error.__cause__)
 
 
-def _checksums(array: Array, block_rows: int | None) -> list[int]:
+def _on_host(array: Array) -> np.ndarray:
+    if not (array.is_fully_addressable or array.is_fully_replicated):
+        array = multihost_utils.process_allgather(array, tiled=True)
+    return np.asarray(array)
+
+
+def _checksums(array: Any, block_rows: int | None) -> list[int]:
     """The CRC-32 of each block, which is the same however the array is sharded."""
     if block_rows is None:
-        if not (array.is_fully_addressable or array.is_fully_replicated):
-            array = multihost_utils.process_allgather(array, tiled=True)
-        return [_crc_of_array(np.asarray(array))]
+        return [_crc_of_array(array if isinstance(array, np.ndarray) else _on_host(array))]
     sums = np.zeros(len(array) // block_rows, np.uint32)
     for shard in {s.index[0].start: s for s in array.addressable_shards}.values():
         first = (shard.index[0].start or 0) // block_rows
@@ -278,24 +288,12 @@ def _checksums(array: Array, block_rows: int | None) -> list[int]:
     return sums.tolist()
 
 
-def _sizes(path: Path) -> dict[str, int]:
-    files = (file for file in (path / _CHECKPOINT).rglob("*") if file.is_file())
-    return {file.relative_to(path).as_posix(): file.stat().st_size for file in files}
-
-
-def _put(target: Path, data: bytes | Path) -> None:
-    if isinstance(data, Path):
-        data.rename(target)
-    else:
-        target.write_bytes(data)
-    with target.open("rb") as file:
-        os.fsync(file.fileno())
-
-
-def _crc_of_file(path: Path) -> int:
+def _crc_of_file(content: bytes | Path) -> int:
+    if isinstance(content, bytes):
+        return zlib.crc32(content)
     crc = 0
-    with path.open("rb") as file:
-        while block := file.read(_CHUNK_BYTES):
+    with content.open("rb") as file:
+        while block := file.read(_READING_BYTES):
             crc = zlib.crc32(block, crc)
     return crc
 

@@ -1,32 +1,50 @@
 """Folders that are named by rising numbers, of which the newest few are kept."""
 
-import contextlib
-import shutil
 from pathlib import Path
 
+from jmemlayer.storage import drafts, files, objects
+from jmemlayer.storage.drafts import discard as discard
+from jmemlayer.storage.paths import Location
 
-def folders(parent: Path) -> list[Path]:
-    """The numbered folders in `parent`, oldest first. It need not exist."""
-    found = (path for path in parent.glob("*") if path.name.isdecimal())
+
+def listed(parent: Location) -> list[Location]:
+    """All that has a number in `parent`, oldest first. In a store, some may be unfinished."""
+    found = (path for path in files.children(parent) if path.name.isdecimal())
     return sorted(found, key=lambda path: int(path.name))
 
 
-def next_number(parent: Path) -> int:
-    return max((int(path.name) for path in folders(parent)), default=-1) + 1
+def folders(parent: Location) -> list[Location]:
+    """The numbered folders in `parent` that were finished, oldest first. It need not exist."""
+    found = listed(parent)
+    unfinished = _leftovers(parent, found)
+    return [path for path in found if path not in unfinished]
 
 
-def keep_newest(parent: Path, count: int) -> None:
-    """Removes the older folders, and what interrupted writes and removals have left.
+def next_number(parent: Location) -> int:
+    newest = next((path for path in listed(parent)[::-1] if not drafts.is_leftover(path)), None)
+    return int(newest.name) + 1 if newest else 0
+
+
+def tidy(parent: Location) -> list[Location]:
+    """Removes what interrupted writes and removals have left, and returns the `folders`.
 
     One process calls it, while nothing is being written to `parent`.
     """
-    for leftover in [*parent.glob(".*.old"), *parent.glob(".*.partial")]:
-        shutil.rmtree(leftover, ignore_errors=True)
-    for folder in folders(parent)[::-1][count:]:
+    found = listed(parent)
+    leftovers = _leftovers(parent, found)
+    for leftover in leftovers:
+        files.remove(leftover) if isinstance(leftover, Path) else discard(leftover)
+    return [path for path in found if path not in leftovers]
+
+
+def keep_newest(parent: Location, count: int) -> None:
+    """Does `tidy`, and removes the older folders."""
+    for folder in tidy(parent)[::-1][count:]:
         discard(folder)
 
 
-def discard(folder: Path) -> None:
-    """Hides `folder` before removing it, so that a reader sees all of it or none."""
-    with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(folder.rename(folder.with_name(f".{folder.name}.old")), ignore_errors=True)
+def _leftovers(parent: Location, numbered: list[Location]) -> list[Location]:
+    if isinstance(parent, Path):
+        return [path for path in files.children(parent) if drafts.is_leftover(path)]
+    verdicts = objects.in_parallel(drafts.is_leftover, numbered)
+    return [path for path, is_leftover in zip(numbered, verdicts, strict=True) if is_leftover]

@@ -12,16 +12,11 @@ type Arrays = Mapping[str, np.ndarray]
 
 
 class FirstProcessError(OSError):
-    """What the other processes raise when the first one's work has failed."""
+    """What the other processes raise when the work of one has failed."""
 
 
 def is_first() -> bool:
     return jax.process_index() == 0
-
-
-def synchronize(name: str) -> None:
-    if jax.process_count() > 1:
-        multihost_utils.sync_global_devices(f"jmemlayer {name}")
 
 
 def anywhere(*flags: bool) -> list[bool]:
@@ -51,6 +46,17 @@ def from_first(work: Callable[[], Arrays | None]) -> Arrays:
     if "error" in result:
         raise FirstProcessError(str(result["error"]))
     return result
+
+
+def in_each(work: Callable[[], None]) -> None:
+    """Every process does the `work`, and waits for the others. If one fails, all raise."""
+    try:
+        work()
+    except Exception:
+        anywhere(True)
+        raise
+    if anywhere(False)[0]:
+        raise FirstProcessError("another process of this job has failed: see its log")
 
 
 def pack(arrays: Arrays) -> bytes:

@@ -56,7 +56,7 @@ def from_torchrec(
         admission: The probability that a write adds an ID that is new.
         max_probe: The number of slots in which an ID may live.
         num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32 or bfloat16.
+        dtype: Of the rows: float32, bfloat16, or int8 to quantise them.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
         implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
@@ -90,7 +90,7 @@ def from_torchrec(
     elif isinstance(spec.eviction, TTL):
         ahead = lifetime
     else:
-        ahead = deadlines.min(where=deadlines > 0, initial=MAX_TIME)
+        ahead = int(deadlines.min(where=deadlines > 0, initial=MAX_TIME))
     last_used = (deadlines - ahead).clip(0, MAX_TIME - lifetime)
     stamps = (last_used + lifetime + FIRST_TIME).astype(np.uint32)
 

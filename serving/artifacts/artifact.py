@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import zlib
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,11 +22,13 @@ from jmemlayer.serving.artifacts.manifest import VERSION as VERSION
 from jmemlayer.serving.artifacts.manifest import Manifest as Manifest
 from jmemlayer.serving.artifacts.manifest import Read as Read
 from jmemlayer.serving.artifacts.manifest import Tensor as Tensor
-from jmemlayer.storage import folders, numbered, paths
+from jmemlayer.storage import files, folders, numbered, paths
+from jmemlayer.storage.paths import Location
 from jmemlayer.table import allocation
 from jmemlayer.table.table import Table
 
 SNAPSHOTS = "snapshots"
+HOLD = "hold.json"  # Among the snapshots, while the run is rolled back.
 SCORE, PORTABLE = "score.jaxexport", "portable.jaxexport"
 
 
@@ -38,15 +40,19 @@ class Stream:
     ahead: bool  # It also has changes that no message had yet.
     log: str  # A URL with no password; or a folder, which may be relative to the run.
     created_at: float  # Unix time.
+    metrics: dict[str, Any] = dataclasses.field(default_factory=dict)  # The trainer's, as JSON.
 
-    def location(self, run: Path) -> str | Path:
-        return self.log if logs.is_url(self.log) else run / self.log
+    def location(self, run: Location) -> str | Path | None:
+        """None for a run that was copied to a store, where no folder can be a log."""
+        if logs.is_url(self.log) or Path(self.log).is_absolute():
+            return self.log
+        return run / self.log if isinstance(run, Path) else None
 
 
 class Artifact:
-    """A published model on disk, whose parts are read and verified when asked for."""
+    """A published model, whose parts are read and verified when asked for."""
 
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: str | Location) -> None:
         self.folder = folders.Folder(path, FORMAT, VERSION)
         self.path = self.folder.path
         with folders.reporting_damage(path):
@@ -60,7 +66,12 @@ class Artifact:
         """Equal for artifacts whose rows go together: those of one epoch, or copies of one."""
         if self.stream:
             return f"epoch {self.stream.position.epoch}"
-        return f"crc32 {zlib.crc32((self.path / folders.MANIFEST).read_bytes())}"
+        return f"crc32 {self.folder.crc32}"
+
+    @property
+    def version(self) -> str:
+        """A snapshot's place in its log; for any other artifact, a digest."""
+        return self.stream.position.version if self.stream else f"{self.folder.crc32:08x}"
 
     def function(self, name: str) -> export.Exported:
         data = self.folder.read_file(name)
@@ -92,8 +103,8 @@ class Artifact:
         return tuple(arrays[key] for key in parameter_keys), tables
 
 
-def snapshot_path(run: str | Path, number: int) -> Path:
-    return Path(run) / SNAPSHOTS / f"{number:08d}"
+def snapshot_path(run: str | Location, number: int) -> Location:
+    return paths.locate(run) / SNAPSHOTS / f"{number:08d}"
 
 
 def keys_file(stage: int) -> str:
@@ -108,16 +119,27 @@ def table_key(index: int, column: str) -> str:
     return f"table{index}_{column}"
 
 
-def snapshots(run: str | Path) -> list[Path]:
+def snapshots(run: str | Location) -> list[Location]:
     """The artifacts of a training run, oldest first."""
-    return numbered.folders(Path(run) / SNAPSHOTS)
+    return numbered.folders(paths.locate(run) / SNAPSHOTS)
 
 
-def find(path: str | Path) -> Path:
-    """`path` if it is an artifact; if it is a training run, its newest."""
-    if (paths.local(path) / folders.MANIFEST).exists():
-        return Path(path)
-    if not snapshots(path):
-        cause = "holds no published model" if Path(path).exists() else "does not exist"
+def held(run: str | Location) -> Location | None:
+    """The snapshot to which the run is rolled back, if it is."""
+    marker = paths.locate(run) / SNAPSHOTS / HOLD
+    if (content := files.read(marker)) is None:
+        return None
+    with folders.reporting_damage(marker):
+        return snapshot_path(run, msgspec.json.decode(content)["snapshot"])
+
+
+def find(path: str | Location) -> Location:
+    """`path` if it is an artifact; if it is a training run, the snapshot that it serves."""
+    if folders.exists(path := paths.locate(path)):
+        return path
+    if snapshot := held(path):
+        return snapshot
+    if not (found := snapshots(path)):
+        cause = "holds no published model" if path.exists() else "does not exist"
         raise FileNotFoundError(f"{path} {cause}")
-    return snapshots(path)[-1]
+    return found[-1]

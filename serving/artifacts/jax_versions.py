@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
-from pathlib import Path
 
 import jax
 from jax import export
 
 from jmemlayer.jax_internals import exporting
 from jmemlayer.storage.folders import FormatError
+from jmemlayer.storage.paths import Location
 
 OLDEST_STABLEHLO = "1.17.0"  # Every supported jax can read it.
 
@@ -36,7 +36,7 @@ def deserialize(data: bytes) -> export.Exported:
 
 
 @contextlib.contextmanager
-def naming_both(path: Path, published_with: str | None) -> Iterator[None]:
+def naming_both(path: Location, published_with: str | None) -> Iterator[None]:
     """If another jax published `path`, turns a failure to run it into an error that names both."""
     try:
         yield

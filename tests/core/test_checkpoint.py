@@ -74,7 +74,7 @@ def test_overwriting_is_asked_for_and_atomic(layer, saved, tmp_path, monkeypatch
         raise OSError("No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
-        patch.setattr("jmemlayer.storage.folders.os.fsync", disk_full)
+        patch.setattr("jmemlayer.storage.files.os.fsync", disk_full)
         jml.save(path, other, overwrite=True)
     assert_same_arrays(jml.restore(path), layer.table)
     jml.save(path, other, overwrite=True)
@@ -107,7 +107,7 @@ def test_damage_to_any_file_is_noticed_or_harmless(layer, saved, tmp_path, damag
     ("edit", "message"),
     [
         (lambda m: m["about"]["geometry"].update(num_buckets=2, bucket_size=512), "checksum"),
-        (lambda m: m.update(version=2), "version 2.*upgrade"),
+        (lambda m: m.update(version=3), "version 3.*upgrade"),
         (lambda m: m.update(format="jmemlayer artifact"), "holds a jmemlayer artifact"),
     ],
 )

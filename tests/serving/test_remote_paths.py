@@ -1,5 +1,7 @@
 """A URL never becomes a local folder named `gs:`."""
 
+import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from jmemlayer import deltas, serving
 from jmemlayer.cli.main import app
 from jmemlayer.serving.inspection import inspect
 from jmemlayer.serving.saved_model import export_saved_model
+from jmemlayer.storage import paths
 from support.streaming import EXAMPLE, Model, open_streamer, score
 
 ARTIFACT = Path(__file__).parent.parent / "formats" / "version1" / "artifact"
@@ -43,32 +46,48 @@ USES = {
 def _writes_nothing(tmp_path, monkeypatch):
     (folder := tmp_path / "cwd").mkdir()
     monkeypatch.chdir(folder)
+    monkeypatch.setitem(sys.modules, "obstore", None)  # So no test here can make a request.
     yield
     assert not list(folder.iterdir())
 
 
 @pytest.mark.parametrize("use", USES)
-def test_a_url_is_refused(use):
+def test_a_url_that_cannot_be_used_is_refused(use):
     collapsed = Path("s3://key:secret@bucket/run"), Path("abfs+x://"), Path("gs://b").resolve()
-    for path in "gs://bucket/run", *collapsed:
+    for path in "s3://bucket/run?token=secret", "s3://", "s3://bucket/a/../b", *collapsed:
         with pytest.raises(ValueError, match=r"(gs|s3|abfs\+x)://") as raised:
             USES[use](path)
-        assert "secret" not in str(raised.value)
+        assert not re.search("secret|pip install", str(raised.value))
 
 
 @pytest.mark.parametrize(
     "arguments",
     [
         # Should the path get through, the bad stream stops the server from waiting for ever.
-        ["serve", "gs://bucket/run", "--port", "0", "--stream", "kafka://127.0.0.1"],
-        ["inspect", "gs://bucket/run"],
-        ["export", str(ARTIFACT), "--out", "gs://bucket/model"],
+        ["serve", "abfs://bucket/run", "--port", "0", "--stream", "kafka://127.0.0.1"],
+        ["inspect", "abfs://bucket/run"],
+        ["export", str(ARTIFACT), "--out", "abfs://bucket/model"],
     ],
     ids=lambda arguments: arguments[0],
 )
-def test_a_command_refuses_a_url_in_one_line(arguments):
+def test_a_command_refuses_it_in_one_line(arguments):
     result = CliRunner().invoke(app, arguments)
-    assert result.exit_code == 1 and "error: a gs:// URL is not a local path" in result.output
+    assert result.exit_code == 1 and re.fullmatch("error: .*abfs:// URL.*\n", result.output)
+
+
+def test_the_missing_extra_is_named():
+    result = CliRunner().invoke(app, ["inspect", "s3://bucket/run"])
+    assert result.exit_code == 1 and "pip install 'jmemlayer[remote]'" in result.output
+
+
+def test_a_gs_url_is_understood(monkeypatch):
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    run = paths.locate(Path("gs://bucket//a/run/"))
+    assert (str(run / "x"), run.name, str(run.parent.parent)) == (
+        "gs://bucket/a/run/x",
+        "run",
+        "gs://bucket",
+    )
 
 
 def test_a_colon_elsewhere_is_part_of_a_name(tmp_path, monkeypatch):

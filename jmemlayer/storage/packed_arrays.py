@@ -1,0 +1,179 @@
+"""A folder's arrays as plain bytes in numbered parts, which is how an object store holds them.
+
+orbax needs a file system. Here each process sends its own shards straight from memory, end to end
+as one stream, and a reader fetches only the bytes that it wants.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmemlayer.storage import files, objects
+from jmemlayer.storage.paths import Location
+
+FOLDER = "arrays"
+PART_BYTES = 2**23  # It is part of the format.
+_STEP_BYTES = PART_BYTES * objects.REQUESTS_AT_ONCE  # The most of an array that waits on the host.
+
+
+class Span(NamedTuple):
+    """Some of an array's bytes. Its spans, in order, are all of it."""
+
+    stream: str
+    offset: int
+    length: int
+
+
+class _Entry:
+    """What the manifest says of an array."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self.type = jax.ShapeDtypeStruct(tuple(stored["shape"]), jnp.dtype(stored["dtype"]))
+        self.spans = [Span(*span) for span in stored["spans"]]
+
+    def pieces(self, start: int, stop: int) -> Iterator[tuple[str, int, int]]:
+        """The part, offset and length of each piece of the array's bytes from `start` to `stop`."""
+        before = 0
+        for stream, offset, length in self.spans:
+            at, end = offset + max(0, start - before), offset + min(length, stop - before)
+            while at < end:
+                size = min(end - at, PART_BYTES - at % PART_BYTES)
+                yield _part(stream, at), at % PART_BYTES, size
+                at += size
+            before += length
+
+
+def write(
+    folder: Location, arrays: Mapping[str, Array | np.ndarray], attempt: str
+) -> dict[str, dict[str, Any]]:
+    """Every process calls it, and gets what the manifest must say of each array.
+
+    An array that spans processes is sharded by rows. `attempt` keeps two writers' parts apart.
+    """
+    entries, own = {}, []
+    ends: dict[int, int] = collections.defaultdict(int)
+    for name, array in arrays.items():
+        spans = []
+        for process, length, shard in _shards(array):
+            spans.append(Span(f"{attempt}-{process}", ends[process], length))
+            if process == jax.process_index():
+                own.append((ends[process], _bytes_of(np.asarray(shard))))
+            ends[process] += length
+        entries[name] = {"dtype": array.dtype.name, "shape": array.shape, "spans": spans}
+
+    def send(start: int) -> None:
+        pieces = (data[max(0, start - at) : max(0, start + PART_BYTES - at)] for at, data in own)
+        name = _part(f"{attempt}-{jax.process_index()}", start)
+        files.write(folder / name, b"".join(piece.data for piece in pieces))
+
+    objects.in_parallel(send, range(0, ends[jax.process_index()], PART_BYTES))
+    return entries
+
+
+def are_whole(entries: Mapping[str, Any], sizes: Mapping[str, int]) -> bool:
+    """Whether files of these `sizes` hold every byte of the arrays that `entries` describe."""
+
+    def is_whole(entry: _Entry) -> bool:
+        size = entry.type.size * entry.type.dtype.itemsize
+        return size == sum(span.length for span in entry.spans) and all(
+            start + length <= sizes.get(part, 0) for part, start, length in entry.pieces(0, size)
+        )
+
+    return all(is_whole(_Entry(stored)) for stored in entries.values())
+
+
+class PackedArrays:
+    """Reads the arrays that `entries` describe."""
+
+    def __init__(self, folder: Location, entries: Mapping[str, Any]) -> None:
+        self._folder, self._entries = folder, {name: _Entry(each) for name, each in entries.items()}
+        self.types = {name: entry.type for name, entry in self._entries.items()}
+
+    def read(self, name: str, rows: range | None = None) -> np.ndarray:
+        """Rows past the array's end are zeros."""
+        like = self.types[name]
+        array = np.zeros(like.shape if rows is None else (len(rows), *like.shape[1:]), like.dtype)
+        first = 0 if rows is None else rows.start * math.prod(like.shape[1:]) * array.itemsize
+        pieces = list(self._entries[name].pieces(first, first + array.nbytes))
+        targets = np.split(
+            _bytes_of(array), np.cumsum([length for *_, length in pieces], dtype=int)
+        )
+
+        def fetch(index: int) -> None:
+            part, start, length = pieces[index]
+            data = files.read_range(self._folder / part, start, length)
+            targets[index][:] = np.frombuffer(data, np.uint8)
+
+        objects.in_parallel(fetch, range(len(pieces)))
+        return array
+
+    def restore(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
+        small = [name for name, like in wanted.items() if like.size * 8 <= PART_BYTES]
+        restored = objects.in_parallel(lambda name: self._restore(name, wanted[name]), small)
+        arrays = dict(zip(small, restored, strict=True))
+        return arrays | {n: self._restore(n, like) for n, like in wanted.items() if n not in arrays}
+
+    def _restore(self, name: str, like: jax.ShapeDtypeStruct) -> Array:
+        fetched: dict[Any, Array] = {}
+        shards = []
+        for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
+            if index not in fetched:
+                fetched[index] = self._shard(name, like, index, device)
+            shards.append(jax.device_put(fetched[index], device))
+        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
+
+    def _shard(self, name: str, like: jax.ShapeDtypeStruct, index: Any, device: Any) -> Array:
+        """A large one is filled in place, a step at a time, so that it is never held twice."""
+        if not like.shape:
+            return jax.device_put(self.read(name), device)
+        rows = range(like.shape[0])[index[0]]
+        step = max(1, _STEP_BYTES // (math.prod(like.shape[1:]) * like.dtype.itemsize))
+
+        def fetch(start: int) -> Array:
+            return jax.device_put(
+                self.read(name, rows[start : start + step])[:, *index[1:]], device
+            )
+
+        if len(rows) <= step:
+            return fetch(0)
+        with jax.set_mesh(None):
+            shard = jnp.zeros(like.sharding.shard_shape(like.shape), like.dtype, device=device)
+            for start in range(0, len(rows), step):
+                shard = _fill(shard, fetch(start), start).block_until_ready()
+        return shard
+
+
+def _shards(array: Any) -> Iterator[tuple[int, int, Any]]:
+    """For each shard in order: the process that sends it, its length, and its data if here."""
+    if isinstance(array, np.ndarray):
+        yield 0, array.nbytes, array
+        return
+    senders: dict[int, Any] = {}
+    for device, index in array.sharding.devices_indices_map(array.shape).items():
+        senders.setdefault(index[0].start or 0, device)
+    here = {shard.device: shard.data for shard in array.addressable_shards}
+    for _, device in sorted(senders.items()):
+        process = 0 if array.is_fully_addressable else device.process_index
+        yield process, array.nbytes // len(senders), here.get(device)
+
+
+def _part(stream: str, offset: int) -> str:
+    return f"{FOLDER}/{stream}-{offset // PART_BYTES}"
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _fill(shard: Array, rows: Array, start: int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(shard, rows, start, 0)
