@@ -147,10 +147,10 @@ class _Choice:
 
 def _load(implementation: Implementation, name: str) -> Callable[..., Any]:
     """Numba and Pallas are slow to import, so each waits until a program needs it."""
-    if name == "search":
-        return xla_search.search
     if implementation == "numba":
         return getattr(importlib.import_module("jmemlayer.kernels.numba"), name)
+    if name == "search":
+        return xla_search.search
     if name in _UNFUSED:
         return functools.partial(_UNFUSED[name], Kernels(implementation))
     if implementation == "xla" or name == "argmax_by_key":

@@ -4,6 +4,7 @@ The native code reads raw bytes, so shapes and dtypes are checked here.
 """
 
 import math
+import os
 from typing import Any
 
 import chex
@@ -11,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
-from jmemlayer.kernels.numba import ffi, handlers
-from jmemlayer.kernels.numba.intrinsics import TAG_LANES
+from jmemlayer.kernels.numba import ffi, handlers, screening, search_handlers, vectors
+from jmemlayer.kernels.numba.intrinsics import CACHE_LINE, TAG_LANES
 
 # Rough costs of an entry, which decide how a batch is divided among threads.
 _SEARCH_NANOSECONDS = 8
@@ -20,6 +21,9 @@ _PADDED_NANOSECONDS = 2  # For kernels whose batches are often mostly padding.
 _BYTES_PER_NANOSECOND = 16
 
 _CELLS_PER_KEY = 4
+_ELEMENTS_PER_THREAD = 2**20  # In a search. With fewer, a thread wakes too late to be of use.
+
+_BODIES = *handlers.BODIES, *search_handlers.SCAN.values(), *search_handlers.SCREEN.values()
 
 
 def probe(
@@ -28,7 +32,7 @@ def probe(
     _expect(query_tags, jnp.uint32, len(query_keys))
     _expect(homes, jnp.int32, len(query_keys))
     slots = ShapeDtypeStruct(homes.shape, jnp.int32)
-    return _search(handlers.probe, slots, 0, tags, keys, query_keys, query_tags, homes, **window)
+    return _probing(handlers.probe, slots, 0, tags, keys, query_keys, query_tags, homes, **window)
 
 
 def locate(tags: Array, keys: Array, query_keys: Array, **window: int) -> list[Array]:
@@ -37,7 +41,7 @@ def locate(tags: Array, keys: Array, query_keys: Array, **window: int) -> list[A
     It leaves XLA no arithmetic, and XLA runs such a program on the calling thread. The hand-over
     to another thread would take longer than 2,000 lookups.
     """
-    return _search(handlers.locate, _located(query_keys), 0, tags, keys, query_keys, **window)
+    return _probing(handlers.locate, _located(query_keys), 0, tags, keys, query_keys, **window)
 
 
 def locate_dequantized(
@@ -47,7 +51,7 @@ def locate_dequantized(
     rows = _dequantized(codes, scales, len(query_keys))
     body, results = handlers.locate_dequantized, [*_located(query_keys), rows]
     cost = _row_nanoseconds(rows)
-    return _search(body, results, cost, tags, keys, query_keys, codes, scales, **window)
+    return _probing(body, results, cost, tags, keys, query_keys, codes, scales, **window)
 
 
 def oldest(stamps: Array, homes: Array, **window: int) -> list[Array]:
@@ -84,15 +88,52 @@ def argmax_by_key(keys: Array, ranks: Array) -> Array:
     return _call(handlers.argmax_by_key, plan, results, keys, ranks)[0]
 
 
+def search(
+    rows: Array, scales: Array, allowed: Array, start: Array, queries: Array, *, k: int
+) -> list[Array]:
+    """It is defined in `xla_search.py`."""
+    (slots, dim), count, span = rows.shape, len(queries), allowed.shape[1]
+    codes = rows.dtype == jnp.int8
+    _expect(scales, jnp.float32, slots if codes else 0)
+    _expect(allowed, jnp.bool_, 1 if len(allowed) == 1 else count, min(span, slots))
+    _expect(start, jnp.int32)
+    _expect(queries, jnp.float32, count, dim)
+    queries = jnp.pad(queries, ((0, 0), (0, -dim % vectors.PACKED_LANES)))
+    padded_dim, width = queries.shape[1], _row_bytes(rows)
+    threads = max(1, min(os.cpu_count() or 1, span * dim * count // _ELEMENTS_PER_THREAD))
+    # The bytes of each thread's scratch arrays, in the order of `search_handlers`.
+    scratch = [
+        8 * count * k,
+        4 * (search_handlers.CHUNK + search_handlers.LIST_PADDING),
+        2 * width + 8 * vectors.PACKED_LANES,
+        4 * vectors.LANES,
+    ]
+    body, margin, packed = search_handlers.SCAN[rows.dtype.name], 0, []
+    if count >= screening.FEWEST_QUERIES and padded_dim <= screening.MOST_DIM:
+        body, margin = search_handlers.SCREEN[rows.dtype.name], screening.margin(padded_dim, codes)
+        packed = [*screening.pack_queries(queries, codes)]
+        scratch += [4 * len(packed[1]), 2 * vectors.LANES * padded_dim, search_handlers.CHUNK]
+    counters = jnp.zeros((3, 2), jnp.uint32)
+    results = [
+        *(ShapeDtypeStruct((count, k), dtype) for dtype in (jnp.float32, jnp.int32)),
+        ShapeDtypeStruct(counters.shape, counters.dtype),
+        *(ShapeDtypeStruct((threads, size + -size % CACHE_LINE), jnp.uint8) for size in scratch),
+    ]
+    entries, nanoseconds = ffi.entries_for(threads)
+    plan = entries, nanoseconds, entries, width, margin
+    operands = rows, scales, allowed, start, queries, counters, *packed
+    return _call(body, plan, results, *operands, input_output_aliases={6: 2})[:2]
+
+
 def _call(
     body: ffi.Body, plan: tuple[Any, ...], results: Any, *operands: Array, **options: Any
 ) -> Any:
-    number = handlers.BODIES.index(body)
+    number = _BODIES.index(body)
     call = jax.ffi.ffi_call(ffi.register(body, number), results, **options)
     return call(ffi.plan(number, *plan), *operands)
 
 
-def _search(
+def _probing(
     body: ffi.Body,
     results: Any,
     more_nanoseconds: float,

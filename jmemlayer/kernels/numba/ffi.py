@@ -37,7 +37,7 @@ _CHUNKS_PER_THREAD = 2  # With less to do, a thread wakes too late to be of use.
 _FRAME, _TOTAL, _SIZE, _CLAIMED, _FINISHED, _USERS, _REQUEST, _JOB_WORDS = *range(7), 12
 
 # Cached machine code cannot hold addresses, so it finds them here: the bodies, then `_help`.
-_MAX_BODIES = 15
+_MAX_BODIES = 31
 _FUNCTIONS = (ctypes.c_int64 * (_MAX_BODIES + 1))()
 binding.add_symbol("jmemlayer_functions", ctypes.addressof(_FUNCTIONS))
 
@@ -51,6 +51,11 @@ _yield_thread = types.ExternalFunction("sched_yield", types.int32())
 def plan(number: int, entries: int, nanoseconds_each: float, *settings: int) -> np.ndarray:
     chunk = max(1, int(_CHUNK_NANOSECONDS / nanoseconds_each))
     return np.array([number, entries, chunk, *settings], np.int32)
+
+
+def entries_for(threads: int) -> tuple[int, float]:
+    """The entries, and the cost of each, for a body that at most `threads` may run at once."""
+    return threads * _CHUNKS_PER_THREAD, _CHUNK_NANOSECONDS
 
 
 def register(body: Body, number: int) -> str:
