@@ -20,16 +20,17 @@ def option(metavar: str, text: str) -> Any:
 
 
 @contextlib.contextmanager
-def one_line_errors() -> Iterator[None]:
+def one_line_errors(*also: type[Exception]) -> Iterator[None]:
     from jmemlayer import FormatError
     from jmemlayer.storage.paths import RemotePathError
     from jmemlayer.trainers.errors import InputError
 
+    expected = (InputError, FormatError, RemotePathError, OSError, MemoryError, *also)
     try:
         yield
     except BrokenPipeError:
         raise  # Typer exits quietly, as `| head` expects.
-    except (InputError, FormatError, RemotePathError, OSError, MemoryError) as error:
+    except expected as error:
         display.say(f"error: {' '.join(str(error).splitlines())}", display.stderr)
         raise typer.Exit(1) from None
 
@@ -59,7 +60,7 @@ Events = Annotated[
 ModelFile = Annotated[
     str | None, option("FILE.py:NAME", "A model of your own [the reference ranker].")
 ]
-Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or an artifact.")]
+Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder or URL, or an artifact.")]
 User = Annotated[str, option("COL", "The column of user IDs.")]
 Item = Annotated[str, option("COL", "The column of item IDs.")]
 Time = Annotated[str, option("COL", "The column of times: Unix or ISO 8601.")]

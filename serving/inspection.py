@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,48 +15,56 @@ import numpy as np
 from jmemlayer.deltas import logs, message
 from jmemlayer.kernels.quantization import dequantize
 from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts.manifest import VERSION, Manifest, Tensor
 from jmemlayer.serving.encoding.cells import CellError
 from jmemlayer.serving.id_rules import required_ids
 from jmemlayer.serving.server.buckets import Buckets, patch, shard_slots
+from jmemlayer.serving.streaming import status
 from jmemlayer.serving.streaming.follower import Follower
-from jmemlayer.storage import folders
+from jmemlayer.storage import files, folders, paths
+from jmemlayer.storage.paths import Location
 from jmemlayer.table.geometry import FIRST_TAG
 from jmemlayer.table.ids import Int64, int64
 from jmemlayer.table.spec import SIZE
 
 
 def inspect(
-    run: str | Path, id: int | str | None = None, stream: str | Path | None = None
+    run: str | Location, id: int | str | None = None, stream: str | Path | None = None
 ) -> dict[str, Any]:
-    """Versions, snapshots, the newest one's model and tables, and the log; as JSON values.
+    """The trainer, any rollback, the snapshots, the served model, its tables and the log; as JSON.
 
     Args:
-        run: A run's folder, or an artifact.
-        id: Adds what each table stores for it, as of the log's end. The ID rules apply.
+        run: A run's folder or URL, or an artifact.
+        id: Adds what each table stores for it, as predictors have it. The ID rules apply.
         stream: That of `Follower`.
     """
-    newest, opened, snapshots = artifact.find(run), [], []
-    for path in artifact.snapshots(run) or [newest]:
+    run = paths.locate(run)
+    served, opened, snapshots = artifact.find(run), {}, []
+    for path in artifact.snapshots(run) or [served]:
         try:
-            opened.append(artifact.Artifact(path))
-            snapshots.append(_snapshot(opened[-1]))
+            opened[path] = artifact.Artifact(path)
+            snapshots.append(describe_snapshot(opened[path]))
         except (folders.FormatError, FileNotFoundError) as error:
             snapshots.append({"path": str(path), "error": str(error)})
     if not opened:
         raise folders.FormatError(snapshots[-1]["error"])
-    source = opened[-1]
+    newest = [*opened.values()][-1]
+    source, held = opened.get(served, newest), artifact.held(run)
     report: dict[str, Any] = {
         "versions": {
             "jmemlayer": importlib.metadata.version("jmemlayer"),
             "jax": jax.__version__,
             "published_with_jax": source.jax_version,
-            "artifact_format": artifact.VERSION,
+            "artifact_format": VERSION,
             "delta_format": message.VERSION,
         },
+        "trainer": _trainer(run),
+        "rollback": held
+        and {"path": str(held), "version": opened[held].version if held in opened else None},
         "snapshots": snapshots,
         "model": _model(source.manifest),
         "tables": _tables(source),
-        "log": None if newest == Path(run) else _log(Path(run), source.stream, stream),
+        "log": None if served == run else _log(run, newest.stream, stream),
     }
     if id is not None:
         head = (report["log"] or {}).get("head") or 0
@@ -63,19 +72,44 @@ def inspect(
     return report
 
 
-def _snapshot(source: artifact.Artifact) -> dict[str, Any]:
+def describe_snapshot(source: artifact.Artifact) -> dict[str, Any]:
     stream = source.stream
-    taken_at = stream.created_at if stream else (source.path / folders.MANIFEST).stat().st_mtime
+    taken_at = stream.created_at if stream else files.modified(source.path / folders.MANIFEST)
     return {
         "path": str(source.path),
-        "bytes": sum(file.stat().st_size for file in source.path.rglob("*") if file.is_file()),
-        "age_seconds": round(time.time() - taken_at, 1),
-        **(stream.position._asdict() if stream else {}),
+        "version": source.version,
+        "bytes": sum(files.sizes(source.path).values()),
+        **dated(taken_at or 0),
+        **(stream.position._asdict() | {"metrics": stream.metrics} if stream else {}),
     }
 
 
-def _model(manifest: artifact.Manifest) -> dict[str, Any]:
-    def listed(tensors: tuple[artifact.Tensor, ...]) -> dict[str, str]:
+def dated(unix_time: float) -> dict[str, Any]:
+    return {
+        "time": datetime.fromtimestamp(unix_time, UTC).isoformat(timespec="seconds"),
+        "age_seconds": round(time.time() - unix_time, 1),
+    }
+
+
+def _trainer(run: Location) -> dict[str, Any] | None:
+    try:
+        last = status.read(run)
+    except folders.FormatError as error:
+        return {"error": str(error)}
+    if last is None:
+        return None
+    report = last.report()
+    return {
+        "state": last.trainer,
+        "gate": last.gate,
+        "gate_reason": last.gate_reason,
+        "version": last.position.version,
+        **{f"{age}_seconds": round(report[age], 1) for age in ("heartbeat_age", "update_age")},
+    }
+
+
+def _model(manifest: Manifest) -> dict[str, Any]:
+    def listed(tensors: tuple[Tensor, ...]) -> dict[str, str]:
         return {
             t.name: f"{t.dtype}[{', '.join(map(str, (1 if t.per_request else 'n', *t.shape)))}]"
             for t in tensors
@@ -109,11 +143,11 @@ def _tables(source: artifact.Artifact) -> dict[str, Any]:
 
 
 def _log(
-    run: Path, stream: artifact.Stream | None, location: str | Path | None
+    run: Location, stream: artifact.Stream | None, location: str | Path | None
 ) -> dict[str, Any] | None:
-    if stream is None:
+    if stream is None or not (location := location or stream.location(run)):
         return None
-    log = logs.open_log(location or stream.location(run), stream.position.epoch)
+    log = logs.open_log(location, stream.position.epoch)
     with contextlib.closing(log):
         try:
             head = max(log.head(), stream.position.sequence)
@@ -123,7 +157,7 @@ def _log(
     return {"location": stream.log, "head": head, "snapshot_lag_messages": lag}
 
 
-def _stored(run: str | Path, id: int | str, stream: str | Path | None, head: int) -> dict[str, Any]:
+def _stored(run: Location, id: int | str, stream: str | Path | None, head: int) -> dict[str, Any]:
     try:
         key = required_ids([str(id)]).keys
     except CellError as error:

@@ -35,6 +35,7 @@ class TableChangedError(ValueError):
 class _Observation(NamedTuple):
     counters: dict[str, Any]
     parameters: dict[str, Any]
+    passed: bool = True
 
 
 class Capture:
@@ -51,6 +52,7 @@ class Capture:
         tables: The paths of the layers to follow; by default, all.
         parameters: The present values of the dense parameters, which need not be sent.
         clock: Gives each delta's `changed_at`.
+        gated: If true, a cut takes a replica only to a state that was observed, and that passed.
     """
 
     def __init__(
@@ -59,7 +61,10 @@ class Capture:
         tables: Collection[str] | None = None,
         parameters: Mapping[str, Any] | None = None,
         clock: Callable[[], float] = time.time,
+        gated: bool = False,
     ) -> None:
+        self._gated = gated
+        self.paused = False  # Nothing is cut while it is set.
         self._layers = {
             path: layer
             for path, layer in table_layers(model).items()
@@ -88,11 +93,19 @@ class Capture:
         if self._queued_bytes - self._drained_bytes > _MAX_QUEUED_BYTES:
             self.coalesce()  # Nobody else is keeping up with it.
 
-    def observe(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
-        """Copies dense `parameters` for the next cut, and checks that no write went unseen."""
-        # The next step may donate the model's own arrays.
+    def observe(
+        self, model: Any, parameters: Mapping[str, Any] | None = None, passed: bool = True
+    ) -> None:
+        """Copies dense `parameters` for the next cut, and checks that no write went unseen.
+
+        Unless this state `passed`, nothing is cut until a later one does.
+        """
         tables = self._tables(model)
-        self._enqueue(_copy(_Observation(_counters(tables), dict(parameters or {}))))
+        # The next step may donate the model's own arrays.
+        counters, values = _copy((_counters(tables), dict(parameters or {})))
+        if self._gated:  # The steps' callbacks must be in the queue before their verdict.
+            jax.block_until_ready(counters)
+        self._enqueue(_Observation(counters, values, passed))
         for path, table in tables.items():
             old, new = self._pending[path].spec, table.spec
             if (old.geometry, old.dtype) != (new.geometry, new.dtype):
@@ -128,12 +141,12 @@ class Capture:
     def cut(self, wait: bool = True) -> list[Delta]:
         """The changes since the last cut, in deltas to be applied in order.
 
-        It includes every step before the last `observe` or `add`, unless `wait` is false. While
-        any dense parameter is `non_finite` it is empty, and the rows wait too.
+        It includes every step before the last `observe` or `add`, unless `wait` is false. It is
+        empty while the changes are `held`.
         """
         with self._lock:
             self.coalesce(wait)
-            if self.non_finite:
+            if self.held:
                 return []
             deltas: list[Delta] = []
             for channel in Channel:
@@ -153,7 +166,7 @@ class Capture:
     def reset(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
         """Forgets all changes. Deltas start again from this state."""
         tables = self._tables(model)
-        present = _Observation(_counters(tables), dict(parameters or {}))
+        present = _counters(tables), dict(parameters or {})
         counters, values = jax.tree.map(np.array, _addressable(present))
         prints = _fingerprints(tables)
         with self._lock:
@@ -168,6 +181,7 @@ class Capture:
             self._replaced.clear()
             self._parameters: dict[str, np.ndarray] = values
             self.non_finite: tuple[str, ...] = ()  # The dense parameters, as last observed.
+            self._passed = True  # Whether the state that is coalesced may go out.
             self._changed.clear()
             self._since: dict[Channel, float] = {}
             self._expected: collections.deque[tuple[int, History, int, int]] = collections.deque()
@@ -193,6 +207,11 @@ class Capture:
         return bool(self.pending_rows or self._changed)
 
     @property
+    def held(self) -> bool:
+        """Whether what was coalesced must wait, rows and dense parameters alike."""
+        return self.paused or not self._passed or bool(self.non_finite)
+
+    @property
     def broken(self) -> str | None:
         """Why deltas no longer add up to the model, if so. A replica then needs a snapshot."""
         causes = (
@@ -214,7 +233,7 @@ class Capture:
     def _enqueue(self, item: Record | _Observation) -> None:
         item = _addressable(item)
         if self._keeps:
-            size = sum(array.nbytes for array in jax.tree.leaves(item))
+            size = sum(array.nbytes for array in _arrays(item))
             self._queued_bytes += size
             self.num_records += isinstance(item, Record)
             self._queue.append((self._clock(), size, item))
@@ -227,25 +246,34 @@ class Capture:
                 path, each = records.popitem()
                 self._pending[path].add(each)
 
-        for _ in range(len(self._queue)):
+        for _ in range(self._drainable()):
             at, size, item = self._queue[0]
-            if not (wait or all(map(_is_ready, jax.tree.leaves(item)))):
+            if not (wait or all(map(_is_ready, _arrays(item)))):
                 break
             self._queue.popleft()
             self._drained, self._drained_bytes = self._drained + 1, self._drained_bytes + size
             if isinstance(item, Record):
                 records[item.path].append((np.asarray(item.words), np.asarray(item.rows)))
                 self._since.setdefault(self._channel(item.path), at)
+                self._passed &= not self._gated
                 continue
             merge()
+            self._passed = item.passed
             self._note_parameters(item.parameters, at)
             for path, counters in item.counters.items():
                 history = self._pending[path].history
                 revision = history.revision(*_writes_and_size(counters))
                 # Those steps have ended, so all that they hand over is in the queue by now.
-                due = self._drained + len(self._queue)
+                due = self._drained + (0 if self._gated else len(self._queue))
                 self._expected.append((due, history, revision, history.newest))
         merge()
+
+    def _drainable(self) -> int:
+        """Behind a gate, changes await their verdict unmerged, lest they hold up earlier ones."""
+        if not self._gated or self._queued_bytes - self._drained_bytes > _MAX_QUEUED_BYTES:
+            return len(self._queue)
+        items = enumerate(self._queue.copy(), 1)
+        return max((n for n, (*_, item) in items if isinstance(item, _Observation)), default=0)
 
     def _note_parameters(self, parameters: Mapping[str, Any], at: float) -> None:
         if not parameters:
@@ -275,6 +303,10 @@ def _fingerprints(tables: Mapping[str, Table]) -> dict[str, np.ndarray]:
     return {path: np.array(found[path])[: table.capacity] for path, table in tables.items()}
 
 
+def _arrays(item: Record | _Observation) -> list[Any]:
+    return [leaf for leaf in jax.tree.leaves(item) if not isinstance(leaf, bool)]
+
+
 def _is_ready(array: Any) -> bool:
     return isinstance(array, np.ndarray) or array.is_ready()
 
@@ -285,7 +317,7 @@ def _addressable(tree: Any) -> Any:
         return tree
 
     def local(array: Any) -> Any:
-        if isinstance(array, np.ndarray) or array.is_fully_addressable:
+        if not isinstance(array, jax.Array) or array.is_fully_addressable:
             return array
         if array.is_fully_replicated:
             return array.addressable_data(0)

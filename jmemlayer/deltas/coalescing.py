@@ -82,7 +82,8 @@ class PendingRows:
     def warm_up(self) -> None:
         for size in [] if self.spec.frozen else batch_sizes(self.spec):
             words = np.zeros((size, self._words.shape[1]), np.uint32)
-            self._quantized(words, np.zeros((size, self.spec.dim), self.spec.dtype))
+            width = self.spec.dim + 4 * self.spec.is_int8
+            self._quantized(words, np.zeros((size, width), self.spec.dtype))
 
     def _reserve(self, slots: np.ndarray) -> np.ndarray:
         new = slots[self._places[slots] == 0]
@@ -115,6 +116,9 @@ class PendingRows:
 @jax.jit
 def _quantize(words: jax.Array, rows: jax.Array) -> tuple[jax.Array, ...]:
     """The codes, the scales and the fingerprints."""
+    if rows.dtype == np.int8:  # The table has done it.
+        codes, scales = rows[:, :-4], jax.lax.bitcast_convert_type(rows[:, -4:], np.float32)
+        return codes, scales, fingerprints(_columns(words) | {"rows": codes, "scales": scales})
     return *quantize_rows(rows), fingerprints(_columns(words) | {"rows": rows})
 
 

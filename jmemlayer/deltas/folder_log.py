@@ -11,6 +11,7 @@ from jmemlayer.deltas.message import MAX_MESSAGE_BYTES
 _SEGMENT_MESSAGES = 256  # Keeps listings short.
 _READ_BYTES = 2**24
 _POLL_SECONDS = 0.01
+_REPORTS = "missing"
 
 
 class FolderLog:
@@ -53,6 +54,13 @@ class FolderLog:
             if names := _numbered(self._folder / segment):
                 return int(names[-1])
         return 0
+
+    def report(self, sequence: int) -> None:
+        (self._folder / _REPORTS).mkdir(exist_ok=True)
+        (self._folder / _REPORTS / str(sequence)).touch()
+
+    def reported(self) -> int:
+        return max(map(int, _numbered(self._folder / _REPORTS)), default=0)
 
     def trim(self, before: int) -> None:
         last = self.path(before).parent

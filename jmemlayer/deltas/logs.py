@@ -23,6 +23,12 @@ class Log(Protocol):
     def head(self) -> int:
         """The highest sequence number, or 0."""
 
+    def report(self, sequence: int) -> None:
+        """A reader's way to tell the writer that a message is missing or damaged."""
+
+    def reported(self) -> int:
+        """The highest sequence number that a reader has reported, or 0."""
+
     def trim(self, before: int) -> None:
         """Removes the messages with lower numbers."""
 

@@ -21,6 +21,7 @@ class RedisLog:
     def __init__(self, url: str, epoch: int) -> None:
         self.key = f"jmemlayer:{{{epoch}}}:log"
         self._head = f"jmemlayer:{{{epoch}}}:head"  # XINFO would send whole messages back.
+        self._reports = f"jmemlayer:{{{epoch}}}:missing"
         password, parts = os.environ.get(PASSWORD_VARIABLE), urlsplit(url)
         if parts.username and parts.password is None and not password:
             # As for redis-cli, redis://secret@host gives a password and no user.
@@ -56,11 +57,20 @@ class RedisLog:
         kept, found = self._transact(("EXISTS", self.key), ("GET", self._head))
         return int(found or 0) if kept else 0
 
+    def report(self, sequence: int) -> None:
+        self._transact(
+            ("ZADD", self._reports, "GT", sequence, _FIELD),
+            ("EXPIRE", self._reports, _LIFETIME_SECONDS),
+        )
+
+    def reported(self) -> int:
+        return int(self._client.zscore(self._reports, _FIELD) or 0)
+
     def trim(self, before: int) -> None:
         self._transact(("XTRIM", self.key, "MINID", before))
 
     def destroy(self) -> None:
-        self._transact(("UNLINK", self.key, self._head))
+        self._transact(("UNLINK", self.key, self._head, self._reports))
 
     def close(self) -> None:
         self._client.close()

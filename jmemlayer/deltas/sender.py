@@ -14,7 +14,7 @@ from jmemlayer.deltas.logs import Log
 from jmemlayer.deltas.message import Position, encode
 
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.1, 1.0
-_CHECK_SECONDS = 1.0
+_CHECK_SECONDS = 0.2
 
 
 @dataclasses.dataclass
@@ -46,14 +46,14 @@ class Sender:
         self.totals, self._errors = totals, errors
         self.sequence = 0  # Of the last message cut.
         self.appended = 0
-        self.lost = 0  # The log has lost messages that it had accepted, up to this one.
+        self.lost = 0  # Messages that the log had accepted are lost or damaged, up to this one.
         self.failure: str | None = None  # Why this epoch cannot go on.
         self._holding = False  # Whether it has reported the parameters that are not finite.
         self._retry_seconds = _FIRST_RETRY_SECONDS
         self._outbox: collections.deque[tuple[bytes, int]] = collections.deque()
         self._chores: dict[object, Callable[[], None]] = {}
         self._cutting, self._changed = threading.Lock(), threading.Condition()
-        self._stopped = threading.Event()
+        self._stopped, self._hurried = threading.Event(), threading.Event()
         self._cutter = threading.Thread(target=self._cut_loop, name="jmemlayer-cut", daemon=True)
         self._appender = threading.Thread(target=self._send_loop, name="jmemlayer-log", daemon=True)
         self._cutter.start()
@@ -69,6 +69,14 @@ class Sender:
             self.failure = self.failure or self.capture.broken
             return Position(self.epoch, self.sequence), self.capture.has_changes
 
+    def cut_soon(self) -> None:
+        """Has the next cut made at once, on its own thread."""
+        self._hurried.set()
+
+    def cut_now(self) -> None:
+        """Cuts on this thread, unless a message is unsent. It does not wait for the log."""
+        self._cut(wait=True)
+
     def flush(self, timeout: float) -> bool:
         """Whether the log had everything within `timeout` seconds."""
         deadline = time.monotonic() + timeout
@@ -77,8 +85,8 @@ class Sender:
             target = self.sequence
             if not self._wait(lambda: self.appended >= target, deadline - time.monotonic()):  # noqa: B023
                 return False
-            if complete or self.failure or self.capture.non_finite:
-                return not (self.failure or self.capture.non_finite)
+            if complete or self.failure or self.capture.held:
+                return not (self.failure or self.capture.held)
 
     def prune(self, before: int, epochs: Iterable[int]) -> None:
         """Asks for early messages, and the logs of other `epochs`, to be removed."""
@@ -91,13 +99,18 @@ class Sender:
     def stop(self, timeout: float = 0) -> None:
         """Gives the log `timeout` seconds for its pruning. What is unsent is dropped."""
         self._stopped.set()
+        self._hurried.set()
         with self._changed:
             self._changed.notify_all()
         self._cutter.join()
         self._appender.join(timeout)
 
     def _cut_loop(self) -> None:
-        while not self._stopped.wait(self._interval):
+        while True:
+            self._hurried.wait(self._interval)
+            self._hurried.clear()
+            if self._stopped.is_set():
+                return
             self._cut(wait=False)
 
     def _cut(self, wait: bool) -> bool:
@@ -136,7 +149,7 @@ class Sender:
         def has_work() -> bool:
             return bool(self._outbox or self._chores) or self._stopped.is_set()
 
-        stopping = False
+        stopping, listen_at = False, 0.0
         while not stopping:
             busy = self._wait(has_work, _CHECK_SECONDS)
             stopping = self._stopped.is_set()
@@ -144,6 +157,9 @@ class Sender:
                 if not busy:
                     self._found(self._log.head())
                 self._do_chores()  # First, since they may be what makes room.
+                if time.monotonic() >= listen_at:
+                    listen_at = time.monotonic() + _CHECK_SECONDS
+                    self._reported(self._log.reported())
             except Exception as error:
                 self._failed(error)
             try:
@@ -169,6 +185,11 @@ class Sender:
         if head < self.appended and self.lost < self.appended:
             self.lost = self.appended
             self._errors.note(f"the log has lost messages {head + 1} to {self.appended}")
+
+    def _reported(self, sequence: int) -> None:
+        if self.lost < sequence <= self.appended:
+            self.lost = sequence
+            self._errors.note(f"a predictor found message {sequence} missing or damaged")
 
     def _do_chores(self) -> None:
         with self._changed:

@@ -31,7 +31,7 @@ class Record:
     """The slots that one commit or deletion changed, among padding. A `scan` adds leading axes."""
 
     words: Any  # uint32[n, 8 + 2 * num_features]: few arrays make a cheap hand-over.
-    rows: Any  # [n, dim], not yet quantised.
+    rows: Any  # [n, dim] floats; or [n, dim + 4] from an int8 table: codes, then the scale.
     path: str = dataclasses.field(metadata={"static": True})
 
 
@@ -120,7 +120,10 @@ def _pack(
             *(entries[k] for k in ("tags", "keys", "features") if k in entries),
         ]
         words = jnp.concatenate([c.astype(jnp.uint32).reshape(len(slots), -1) for c in columns], 1)
-        packed = words, entries["rows"]
+        rows = entries["rows"]
+        if "scales" in entries:
+            rows = jnp.hstack([rows, lax.bitcast_convert_type(entries["scales"], jnp.int8)])
+        packed = words, rows
         # Merges the shards, so that the process that appends has them all.
         return {}, lax.with_sharding_constraint(packed, PartitionSpec()) if placement else packed
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,8 +15,13 @@ from jmemlayer.deltas import logs, message
 from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.deltas.message import Delta, Position
 from jmemlayer.serving.artifacts import artifact
-from jmemlayer.storage import paths
-from jmemlayer.storage.folders import MANIFEST, FormatError
+from jmemlayer.serving.streaming import status
+from jmemlayer.storage import paths, watching
+from jmemlayer.storage.folders import FormatError
+from jmemlayer.storage.paths import Location
+from jmemlayer.storage.watching import Stamp
+
+_LOG = logging.getLogger("jmemlayer")
 
 _POLL_SECONDS = 0.1
 _STUCK_SECONDS = 0.25  # Between readings of messages that cannot be applied yet.
@@ -33,7 +39,7 @@ class Replica(Protocol):
 
 
 class FollowerStats(NamedTuple):
-    snapshot: Path | None = None  # The one last loaded.
+    snapshot: Location | None = None  # The one last loaded.
     position: Position | None = None
     lag: int = 0  # Messages in the log that are not yet applied.
     caught_up: bool = False  # The last look at the log succeeded, and left nothing to apply.
@@ -59,11 +65,11 @@ class FollowerStats(NamedTuple):
 class Follower:
     """Drives `replica`: with `poll` from your own thread, or from its own after `start`.
 
-    It never goes back. It applies messages in sequence, and loads a snapshot only when the log
-    cannot take it as far, so a snapshot never replaces a fresher row.
+    It applies messages in sequence, and loads a snapshot only when the log cannot take it as far,
+    so a snapshot never replaces a fresher row. Only a `rollback` takes it back.
 
     Args:
-        run: A run's folder, which need not exist yet; or one artifact. It is only read.
+        run: A run's folder or URL, which need not exist yet; or one artifact.
         replica: See `Replica`.
         stream: Where the log is, if not where the snapshots say; as for a URL with a password.
         on_delta: Called after each delta is applied, with it and its time to serve in seconds.
@@ -71,7 +77,7 @@ class Follower:
 
     def __init__(
         self,
-        run: str | Path,
+        run: str | Location,
         replica: Replica,
         *,
         stream: str | Path | None = None,
@@ -79,14 +85,24 @@ class Follower:
     ) -> None:
         if stream is not None:
             logs.open_log(stream, 0).close()  # Refuses a bad URL now.
-        self.run, self._replica = paths.local(run).resolve(), replica
+        self.run, self._replica = paths.locate(run), replica
+        self.holding = False  # Whether the snapshot being loaded, or last loaded, is a rollback's.
+        folder = self.run / artifact.SNAPSHOTS
+        self._snapshots = watching.numbered_folders(folder, itself=self.run)
+        self._hold_file = watching.file(folder / artifact.HOLD)
+        self._status_file = watching.file(status.path_in(self.run))
+        self._hold: Location | None = None
+        self._marker: bytes | None = None  # The content of the file that says so.
+        self._hold_is_known = False
+        self._status: status.Status | None = None
+        self._gap: Position | None = None  # The last message that was reported to the trainer.
         self._stream, self._on_delta = stream, on_delta
         self._log: logs.Log | None = None
         self._stats, self._errors = FollowerStats(), ErrorCount(f"following {self.run}")
         self._newest_at: float | None = None
-        self._loaded: _Stamp | None = None
-        self._streams: dict[_Stamp, artifact.Stream | None] = {}
-        self._rejected: dict[_Stamp, float] = {}
+        self._loaded: Stamp | None = None
+        self._streams: dict[Stamp, artifact.Stream | None] = {}
+        self._rejected: dict[Stamp, float] = {}
         self._reported: set[tuple[Position | None, str]] = set()
         self._look_at, self._stuck = 0.0, False
         self._ready, self._stopped = threading.Event(), threading.Event()
@@ -102,6 +118,11 @@ class Follower:
 
         Returns whether the replica changed. Errors are not raised, but counted in `stats`.
         """
+        self._listen()
+        if not self._hold_is_known:
+            return False
+        if self._hold:
+            return self._roll_back(self._hold)
         advanced, reachable = False, True
         try:
             advanced = self._read_log(timeout)
@@ -141,8 +162,10 @@ class Follower:
 
     def stats(self) -> FollowerStats:
         age = None if self._newest_at is None else max(0.0, time.time() - self._newest_at)
-        errors = self._errors
-        return self._stats._replace(snapshot_age=age, errors=errors.count, last_error=errors.last)
+        errors, trainer = self._errors, self._status.report() if self._status else {}
+        return self._stats._replace(
+            snapshot_age=age, errors=errors.count, last_error=errors.last, **trainer
+        )
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -164,6 +187,38 @@ class Follower:
             if not self.poll(_POLL_SECONDS):
                 self._stopped.wait(_STUCK_SECONDS if self._stuck else until - time.monotonic())
 
+    def _listen(self) -> None:
+        """Reads the run's hold and the trainer's status. What cannot be read stays as it was."""
+        before = self._status.gate if self._status else "open"
+        try:
+            if (marker := self._hold_file()) != self._marker:
+                self._hold, self._marker = artifact.held(self.run), marker
+            self._hold_is_known = True
+            self._status = status.parse(self._status_file())
+        except (OSError, FormatError) as error:
+            self._errors.note(error)
+        if (now := self._status) and now.gate != before:
+            if now.gate == "open":
+                _LOG.info("The trainer's gate is open again.")
+            else:
+                _LOG.warning("Staying on version %s, since %s.", self.version, now.gate_reason)
+
+    def _roll_back(self, path: Location) -> bool:
+        """Loads `path`, unless it has. Until that succeeds, the replica stays as it is."""
+        try:
+            if not (self._stats.rolled_back and self._stats.snapshot == path):
+                if (stamp := watching.stamp(path)) is None:
+                    raise FileNotFoundError(f"the run is rolled back to {path}, which is gone")
+                if stamp not in self._rejected:
+                    with self._rejecting_snapshot(stamp):
+                        self._load(stamp, holding=True)
+                        self._ready.set()
+                        return True
+            self._look_at_snapshots(may_load=False)  # For their age.
+        except OSError as error:
+            self._errors.note(error)
+        return False
+
     def _read_log(self, timeout: float) -> bool:
         start = position = self._stats.position
         if self._log is None or position is None:
@@ -178,9 +233,21 @@ class Follower:
                 self._apply(position, deltas[position])
         assert self._stats.position is not None
         self._stuck = bool(read) and self._stats.position == start
+        # A message that the log had before this reading would have come with it.
+        missed = self._stuck or (self._stats.lag > 0 and self._stats.position == start)
         lag = max(0, self._log.head() - self._stats.position.sequence)
         self._stats = self._stats._replace(lag=lag, caught_up=lag == 0)
+        if missed and lag and position != self._gap:
+            self._report_gap(self._log, position)
         return self._stats.position != start
+
+    def _report_gap(self, log: logs.Log, position: Position) -> None:
+        self._gap, self._stats = position, self._stats._replace(gaps=self._stats.gaps + 1)
+        _LOG.warning("Delta %s is missing or damaged: asking for a snapshot.", position.version)
+        try:
+            log.report(position.sequence)
+        except Exception as error:  # As on a read-only mount. Each kind of log has its own errors.
+            self._errors.note(f"the next snapshot must do, since asking failed: {error}", True)
 
     def _apply(self, position: Position, delta: Delta) -> None:
         self._replica.apply(delta)
@@ -213,34 +280,41 @@ class Follower:
 
     def _look_at_snapshots(self, may_load: bool) -> bool:
         """Loads the newest that is sound, if it is ahead of the replica."""
-        found = [self.run] if (self.run / MANIFEST).exists() else artifact.snapshots(self.run)
-        stamps = [stamp for stamp in map(_stamp, reversed(found)) if stamp]
+        stamps = self._snapshots()[::-1]
         self._streams = {s: self._streams[s] for s in stamps if s in self._streams}
         self._rejected = {s: at for s, at in self._rejected.items() if at > time.monotonic()}
         for stamp in (stamp for stamp in stamps if stamp not in self._rejected):
-            try:
+            with self._rejecting_snapshot(stamp):
                 if stamp not in self._streams:
                     self._streams[stamp] = artifact.Artifact(stamp.path).stream
                 stream = self._streams[stamp]
                 loading = may_load and self._is_ahead(stamp, stream)
                 if loading:
-                    self._load(stamp)
-            except Exception as error:
-                if stamp.path.exists():  # Or it was pruned meanwhile, which is no fault.
-                    self._rejected[stamp] = time.monotonic() + _REJECTION_SECONDS
-                    self._stats = self._stats._replace(
-                        rejected_snapshots=self._stats.rejected_snapshots + 1
-                    )
-                    self._errors.note(error)
-                continue
-            self._newest_at = stream.created_at if stream else stamp.modified
-            return loading
+                    self._load(stamp, holding=False)
+                self._newest_at = stream.created_at if stream else stamp.modified
+                return loading
         return False
 
-    def _is_ahead(self, stamp: _Stamp, stream: artifact.Stream | None) -> bool:
+    @contextlib.contextmanager
+    def _rejecting_snapshot(self, stamp: Stamp) -> Iterator[None]:
+        try:
+            yield
+        except paths.StoreError:
+            raise
+        except Exception as error:
+            if watching.stamp(stamp.path):  # Or it was pruned meanwhile, which is no fault.
+                self._rejected[stamp] = time.monotonic() + _REJECTION_SECONDS
+                self._stats = self._stats._replace(
+                    rejected_snapshots=self._stats.rejected_snapshots + 1
+                )
+                self._errors.note(error)
+
+    def _is_ahead(self, stamp: Stamp, stream: artifact.Stream | None) -> bool:
         position, loaded = self._stats.position, self._loaded
-        if loaded is None or stamp == loaded:
-            return loaded is None
+        if loaded is None or self._stats.rolled_back:
+            return True
+        if stamp == loaded:
+            return False
         later = (stamp.modified, stamp.path) > (loaded.modified, loaded.path)
         if stream is None or position is None:
             return later
@@ -248,35 +322,37 @@ class Follower:
             stream.position == position and stream.ahead and later
         )
 
-    def _load(self, stamp: _Stamp) -> None:
-        source, log = artifact.Artifact(stamp.path), None
+    def _load(self, stamp: Stamp, holding: bool) -> None:
+        source, log, before = artifact.Artifact(stamp.path), None, self._stats
+        position = source.stream.position if source.stream else None
         # An artifact that is followed by its own path stays as it is.
-        if source.stream and stamp.path != self.run:
+        if source.stream and stamp.path != self.run and not holding:
             location = self._stream or source.stream.location(self.run)
-            log = logs.open_log(location, source.stream.position.epoch)
+            log = logs.open_log(location, source.stream.position.epoch) if location else None
+        self.holding = holding
         self._replica.load(source)
         if self._log:
             self._log.close()
         self._log, self._loaded, self._stuck = log, stamp, False
-        self._stats = self._stats._replace(
+        self._stats = before._replace(
             snapshot=stamp.path,
-            position=source.stream.position if source.stream else None,
-            version=source.stream.position.version if source.stream else source.lineage[6:],
+            position=position,
+            version=source.version,
+            rolled_back=holding,
             lag=0,
             caught_up=log is None,
-            loads=self._stats.loads + 1,
+            loads=before.loads + 1,
         )
+        cause = _cause(before, self._stats)
+        _LOG.info("Serving version %s, from %s (%s).", source.version, stamp.path, cause)
 
 
-class _Stamp(NamedTuple):
-    """Tells a snapshot from another that had its name before the run was emptied."""
-
-    path: Path
-    modified: float
-
-
-def _stamp(path: Path) -> _Stamp | None:
-    try:
-        return _Stamp(path, path.stat().st_mtime)
-    except FileNotFoundError:
-        return None
+def _cause(before: FollowerStats, after: FollowerStats) -> str:
+    """Why a snapshot was loaded."""
+    if after.rolled_back or before.rolled_back:
+        return "rolled back" if after.rolled_back else "released"
+    if not before.loads:
+        return "the first"
+    if before.position and after.position and before.position.epoch == after.position.epoch:
+        return "in place of deltas that did not come"
+    return "a new epoch"

@@ -12,7 +12,9 @@ from jmemlayer.deltas.message import Delta
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving.artifacts.artifact import Artifact
 from jmemlayer.serving.artifacts.predictor import BasePredictor
+from jmemlayer.serving.artifacts.recommending import Recommendations
 from jmemlayer.serving.streaming.follower import Follower
+from jmemlayer.storage.paths import Location
 
 
 class Predictor(BasePredictor):
@@ -21,7 +23,7 @@ class Predictor(BasePredictor):
     @classmethod
     def follow(
         cls,
-        run: str | Path,
+        run: str | Location,
         *,
         timeout: float | None = 600.0,
         stream: str | Path | None = None,
@@ -33,7 +35,7 @@ class Predictor(BasePredictor):
         """A predictor that keeps up with a training run.
 
         Args:
-            run: A run's folder, which need not exist yet; or one artifact.
+            run: A run's folder or URL, which need not exist yet; or one artifact.
             timeout: Seconds to wait until it is ready, after which it raises `TimeoutError`. With
                 None it returns at once: see `wait_until_ready`.
             stream: Where the log is, if not where the snapshots say.
@@ -109,6 +111,11 @@ class LivePredictor(Follower):
         return self.predictor.predict(inputs)
 
     __call__ = predict
+
+    def recommend(
+        self, inputs: Mapping[str, Any], k: int = 10, *, exclude: Any = (), by: str | None = None
+    ) -> Recommendations:
+        return self.predictor.recommend(inputs, k, exclude=exclude, by=by)
 
     def _not_ready(self) -> str:
         return f"{self.run} is not ready to serve: {self.stats().last_error or 'no snapshot yet'}"

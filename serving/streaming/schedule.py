@@ -1,6 +1,7 @@
-"""When a streamer copies the dense parameters, audits the tables and writes a snapshot."""
+"""When a streamer checks the model, copies its parameters, audits it and writes a snapshot."""
 
 import enum
+import math
 import time
 from collections.abc import Callable
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from jmemlayer.deltas.message import Position
 from jmemlayer.deltas.sender import Sender
-from jmemlayer.serving.artifacts.artifact import Manifest
+from jmemlayer.serving.artifacts.manifest import Manifest
 from jmemlayer.storage import processes
 
 _PARAMETER_BYTES_PER_SECOND = 2**24  # Large dense parameters go out less often.
@@ -18,43 +19,55 @@ _MIN_LOG_BYTES = 2**28  # A log longer than this and than a snapshot brings the 
 _SNAPSHOT_REST = 20  # Periodic snapshots are this many times their duration apart, at least.
 _REPAIR_SECONDS = 1.0  # Between snapshots that make up for a fault.
 _MAX_STEPS_BETWEEN_AGREEMENTS = 32
+_CHECK_REST = 40  # Checks are this many times their duration apart,
+_MOST_CHECK_REST_SECONDS = 0.25  # as far as the time to serve allows.
 
 
 class Due(enum.IntEnum):
     """Each includes those before it."""
 
-    NOTHING, PARAMETERS, AUDIT, SNAPSHOT = range(4)
+    NOTHING, CHECK, PARAMETERS, AUDIT, SNAPSHOT = range(5)
 
 
 class Schedule:
-    """With several processes, the first one's clock decides for all."""
+    """With several processes, the first one's clock decides for all.
+
+    `check_interval` is None for a streamer that has no check.
+    """
 
     def __init__(
-        self, manifest: Manifest, parameter_interval: float, snapshot_interval: float
+        self,
+        manifest: Manifest,
+        check_interval: float | None,
+        parameter_interval: float,
+        snapshot_interval: float,
     ) -> None:
         self.manifest, self._snapshot_interval = manifest, snapshot_interval
-        self._parameter_interval = max(
-            parameter_interval, manifest.parameter_bytes / _PARAMETER_BYTES_PER_SECOND
-        )
+        sending = manifest.parameter_bytes / _PARAMETER_BYTES_PER_SECOND
+        self._parameter_interval = max(parameter_interval, sending)
+        self._check_interval = check_interval or math.inf
+        # Rows and dense parameters of one moment go out together, unless those are too large.
+        self._check = Due.PARAMETERS if sending <= self._check_interval else Due.CHECK
+        self._check_at = 0.0 if check_interval else math.inf
         self.published, self._published_bytes = Position(0, 0), 0
         self.num_snapshots, self.published_at = 0, time.monotonic()
         self._parameters_at = self._audit_at = self._snapshot_at = self._repair_at = 0.0
         self._steps_to_skip, self._last_agreement = 0, (time.monotonic(), 1)
         self._records_observed = 0
 
-    def due(self, sender: Sender | None, writing: bool) -> Due:
+    def due(self, sender: Sender | None, may_snapshot: bool) -> Due:
         """What to do after this step. Only the first process has a `sender`."""
 
         def decide() -> Due:
             now = time.monotonic()
             if sender is None:
                 return Due.NOTHING
-            if now >= self._repair_at and not writing and self._needs_snapshot(sender, now):
+            if may_snapshot and now >= self._repair_at and self._needs_snapshot(sender, now):
                 return Due.SNAPSHOT
-            if now < self._parameters_at:
-                return Due.NOTHING
-            # An audit waits for the device, so a busy trainer's comes only with its snapshots.
             idle = sender.capture.num_records == self._records_observed
+            if now < self._parameters_at:
+                return Due.NOTHING if idle or now < self._check_at else self._check
+            # An audit waits for the device, so a busy trainer's comes only with its snapshots.
             return Due.AUDIT if idle and now >= self._audit_at else Due.PARAMETERS
 
         return decide() if jax.process_count() == 1 else self._agreed(decide)
@@ -62,8 +75,13 @@ class Schedule:
     def may_audit(self) -> bool:
         return bool(processes.numbers_of_first(time.monotonic() >= self._audit_at)[0])
 
-    def observed(self, num_records: int) -> None:
-        self._parameters_at = time.monotonic() + self._parameter_interval
+    def observed(self, started: float, num_records: int, parameters: bool) -> None:
+        now = time.monotonic()
+        if parameters:
+            self._parameters_at = now + self._parameter_interval
+        if num_records != self._records_observed:  # The first change after a lull does not wait.
+            rest = min(_CHECK_REST * (now - started), _MOST_CHECK_REST_SECONDS)
+            self._check_at = started + max(self._check_interval, rest)
         self._records_observed = num_records
 
     def audited(self, started: float) -> None:
@@ -98,7 +116,8 @@ class Schedule:
             self._steps_to_skip -= 1
             return Due.NOTHING
         now, (then, steps) = time.monotonic(), self._last_agreement
-        steps = int(steps * self._parameter_interval / 4 / max(now - then, 1e-6))
+        interval = min(self._check_interval, self._parameter_interval)
+        steps = int(steps * interval / 4 / max(now - then, 1e-6))
         due, steps = processes.numbers_of_first(
             decide(), np.clip(steps, 1, _MAX_STEPS_BETWEEN_AGREEMENTS)
         )

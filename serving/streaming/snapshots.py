@@ -1,54 +1,67 @@
 """The writer's view of a run's snapshots: its lock, their epochs, and their pruning."""
 
+from __future__ import annotations
+
 import contextlib
 import time
-from pathlib import Path
+from collections.abc import Callable
 
-from jmemlayer.deltas.message import Position
 from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.streaming.thinning import DAY, HOUR, MINUTE, first_of_periods
 from jmemlayer.storage import locking, numbered
 from jmemlayer.storage.folders import FormatError
+from jmemlayer.storage.paths import Location
+
+_NEWEST = 2
+_HISTORY = [(MINUTE, 3), (10 * MINUTE, 3), (HOUR, 4), (6 * HOUR, 4), (DAY, 8)]
 
 
 class RunInUseError(RuntimeError):
     """Another trainer is streaming to this folder."""
 
 
-def lock(run: Path) -> contextlib.AbstractContextManager[None]:
+def lock(run: Location) -> contextlib.AbstractContextManager[Callable[[], None]]:
     taken = RunInUseError(f"another trainer is streaming to {run}")
     return locking.hold(run / artifact.SNAPSHOTS / ".lock", taken)
 
 
 class Snapshots:
-    """For the process that holds the run's `lock`."""
+    """For the process that holds the run's `lock`. `keep` is that of `Streamer`."""
 
-    def __init__(self, run: Path, keep: int) -> None:
-        self._keep, self._folder = keep, run / artifact.SNAPSHOTS
-        self._positions = {path: _position(path) for path in numbered.folders(self._folder)}
-        self._epoch = max((p.epoch for p in self._positions.values() if p), default=0)
-        numbered.keep_newest(self._folder, len(self._positions))  # Frees what a crash left.
+    def __init__(self, run: Location, keep: int | None) -> None:
+        self._run, self._folder = run, run / artifact.SNAPSHOTS
+        self._newest, self._history = keep or _NEWEST, [] if keep else _HISTORY
+        self._streams = {path: stream_of(path) for path in numbered.tidy(self._folder)}
+        self._epochs = {stream.position.epoch for stream in self._streams.values() if stream}
 
     def new_epoch(self) -> int:
         """Later than any before it; the time keeps it so even if the folder was emptied."""
-        self._epoch = max(self._epoch + 1, time.time_ns() // 1000)
-        return self._epoch
+        epoch = max(max(self._epochs, default=0) + 1, time.time_ns() // 1000)
+        self._epochs.add(epoch)
+        return epoch
 
     def next_number(self) -> int:
         return numbered.next_number(self._folder)
 
-    def added(self, path: Path, position: Position) -> tuple[int, set[int]]:
-        """Prunes. Returns the sequence that the oldest snapshot left has, and the epochs past."""
-        self._positions[path] = position
-        past = {p.epoch for p in self._positions.values() if p} - {position.epoch}
-        numbered.keep_newest(self._folder, self._keep)
-        self._positions = {kept: p for kept, p in self._positions.items() if kept.exists()}
-        kept = (p.sequence for p in self._positions.values() if p and p.epoch == position.epoch)
-        return min(kept), past
+    def added(self, path: Location, stream: artifact.Stream) -> tuple[int, set[int]]:
+        """Prunes. Returns the sequence from which the log is needed, and the epochs past."""
+        known = self._streams | {path: stream}
+        streams = {each: known.get(each) for each in numbered.tidy(self._folder)}
+        newest = list(streams)[-self._newest :]
+        times = {each: found.created_at for each, found in streams.items() if found}
+        kept = {*newest, *first_of_periods(times, self._history), artifact.held(self._run)}
+        for each in streams.keys() - kept:
+            numbered.discard(each)
+        self._streams = {each: found for each, found in streams.items() if each in kept}
+        epoch = stream.position.epoch
+        past, self._epochs = self._epochs - {epoch}, {epoch}
+        positions = (found.position for found in (stream, *map(streams.get, newest)) if found)
+        return min(each.sequence for each in positions if each.epoch == epoch), past
 
 
-def _position(path: Path) -> Position | None:
+def stream_of(path: Location) -> artifact.Stream | None:
+    """None if the snapshot is damaged or gone."""
     try:
-        stream = artifact.Artifact(path).stream
-    except FormatError:
+        return artifact.Artifact(path).stream
+    except (FormatError, FileNotFoundError):
         return None
-    return stream.position if stream else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import json
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,12 +21,18 @@ from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.deltas.message import Position
 from jmemlayer.deltas.sender import Sender, Totals
 from jmemlayer.deltas.taps import Record
+from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.artifacts.publishing import Frozen, NonFiniteError, Publisher
+from jmemlayer.serving.artifacts.retrieval import Retrieval
 from jmemlayer.serving.encoding.features import Encoding
+from jmemlayer.serving.streaming.folding import fold
+from jmemlayer.serving.streaming.gate import Check, Gate, HeldBackError
 from jmemlayer.serving.streaming.schedule import Due, Schedule
-from jmemlayer.serving.streaming.snapshots import Snapshots, lock
+from jmemlayer.serving.streaming.snapshots import Snapshots, lock, stream_of
+from jmemlayer.serving.streaming.status import Heartbeat, Status
 from jmemlayer.storage import paths, processes
+from jmemlayer.storage.paths import Location
 from jmemlayer.table.geometry import check_count
 
 LOG = "log"
@@ -46,6 +53,9 @@ class StreamerStats(NamedTuple):
     errors: int
     last_error: str | None
     non_finite: tuple[str, ...]  # Dense parameters for which all is being held back.
+    gate: str  # "open", "closed" or "paused".
+    gate_reason: str | None
+    rolled_back: bool  # Predictors are held on an earlier snapshot, whatever is sent.
 
 
 class Streamer:
@@ -56,29 +66,37 @@ class Streamer:
     `jax.distributed`, every process makes the same calls at the same steps, and the first appends.
 
     Args:
-        run: A folder that trainer and predictors share. A second streamer on it is refused.
-        model, score_fn, example_inputs, per_request, encoding: Those of `publish`.
+        run: A folder or URL that trainer and predictors share. A second streamer on it is refused.
+        model, score_fn, example_inputs, per_request, encoding, defaults, retrieval: Those of
+            `publish`.
         stream: A `redis://` URL or a folder. By default, `run/log`.
         interval: Seconds between deltas.
         parameter_interval: Seconds between copies of the dense parameters.
         snapshot_interval: Seconds between snapshots.
-        keep: The number of snapshots kept. The log goes back to the oldest.
+        keep: Keeps only this many snapshots, in place of a history that reaches back a week.
+        check: Is given the model before its changes go out, and returns True to let them. After
+            False, or a sentence that says why not, predictors keep the last model that passed.
+        metrics: Returns figures to store with a snapshot, which `inspect` then lists.
     """
 
     def __init__(
         self,
-        run: str | Path,
+        run: str | Location,
         model: Any,
         score_fn: Callable[[Any, Any], Any],
         example_inputs: Mapping[str, Any],
         *,
         per_request: Sequence[str] = (),
         encoding: Encoding | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        retrieval: Retrieval | None = None,
         stream: str | Path | None = None,
         interval: float = 0.1,
         parameter_interval: float = 0.25,
         snapshot_interval: float = 60.0,
-        keep: int = 2,
+        keep: int | None = None,
+        check: Check | None = None,
+        metrics: Callable[[], Mapping[str, Any]] = dict,
     ) -> None:
         for name, seconds in [
             ("interval", interval),
@@ -87,13 +105,20 @@ class Streamer:
         ]:
             if not 0 < seconds <= 2**31:
                 raise ValueError(f"{name} must be a positive number of seconds, not {seconds!r}")
-        check_count("keep", keep, 2**31)
-        self.run = paths.local(run).resolve()
-        location, self._log_name = _locate(self.run, stream)
+        if keep is not None:
+            check_count("keep", keep, 2**31)
+        self.run = paths.locate(run)
+        location, self._log_name = locate_log(self.run, stream)
         self._open_log = functools.partial(logs.open_log, location)
         self._open_log(0).close()  # A bad URL is refused before anything is written.
         self._trace = lambda model: Publisher(
-            model, score_fn, example_inputs, per_request=per_request, encoding=encoding
+            model,
+            score_fn,
+            example_inputs,
+            per_request=per_request,
+            encoding=encoding,
+            defaults=defaults,
+            retrieval=retrieval,
         )
         self._publisher = self._trace(model)
         manifest = self._publisher.manifest
@@ -102,23 +127,32 @@ class Streamer:
                 f"serving needs {manifest.parameter_bytes:,} bytes of dense parameters, and at most"
                 f" {MAX_PARAMETER_BYTES:,} can be streamed. Keep embeddings in a jml.HashEmbedding."
             )
-        self._interval = interval
-        self._schedule = Schedule(manifest, parameter_interval, snapshot_interval)
+        self._interval, self._gate, self._metrics = interval, Gate(check), metrics
+        check_interval = min(interval, parameter_interval) if check else None
+        # What passes goes out at once, unless deltas are to be rarer than checks.
+        self._cuts_at_checks = check_interval == interval
+        self._schedule = Schedule(manifest, check_interval, parameter_interval, snapshot_interval)
         self._totals, self._errors = Totals(), ErrorCount(f"streaming to {self.run}")
         self._sender: Sender | None = None  # Only the first process has one.
+        self._heartbeat: Heartbeat | None = None
+        self._updated_at, self._finished = time.time(), False
         self._writer: threading.Thread | None = None
         self._model, self._closed = model, False
         self._module = model  # The last that was given, whose graph a State is merged with.
         with contextlib.ExitStack() as undo:
-            undo.enter_context(lock(self.run))
+            self._check_lock = undo.enter_context(lock(self.run))
             self._snapshots = Snapshots(self.run, keep) if processes.is_first() else None
-            self._capture = Capture(model, manifest.tables, self._publisher.parameters(model))
+            parameters = self._publisher.parameters(model)
+            self._capture = Capture(model, manifest.tables, parameters, gated=check is not None)
             undo.callback(self._capture.close)
             undo.callback(self._stop_threads)
             self._capture.warm_up()
             self._graph = nnx.graphdef(model)
             self._open_epoch()
-            self.snapshot(model)
+            with contextlib.suppress(HeldBackError):  # It comes once the model passes.
+                self.snapshot(model)
+            if processes.is_first():
+                self._heartbeat = Heartbeat(self.run, self._status, self._errors)
             self._release = undo.pop_all().close
         atexit.register(self._release)  # A thread that is inside JAX at exit aborts the process.
 
@@ -132,30 +166,39 @@ class Streamer:
 
         Args:
             model: The model as it is now; or its `nnx.State`; or a function that returns either,
-                which is called only when dense parameters or a snapshot are due.
+                which is called only when a check, dense parameters or a snapshot are due.
             changes: What the step gathered with `deltas.collect`, if it did.
         """
         self._check_open()
-        self._model = model
+        self._model, self._updated_at = model, time.time()
         self._capture.add(changes)
-        due = self._schedule.due(self._sender, bool(self._writer and self._writer.is_alive()))
+        writing = self._writer and self._writer.is_alive()
+        due = self._schedule.due(self._sender, may_snapshot=self._gate.is_open and not writing)
         if due == Due.SNAPSHOT:
             self._start_snapshot(model)
         elif due:
-            self._observe(model, audit=due == Due.AUDIT)
+            self._observe(model, audit=due == Due.AUDIT, dense=due > Due.CHECK)
+
+    def pause(self) -> None:
+        """Sends nothing more until `resume`. Training and `update` go on."""
+        self._set_paused(True)
+
+    def resume(self) -> None:
+        """Sends what has changed since `pause`, provided that the model passes its check."""
+        self._set_paused(False)
 
     def flush(self, model: Any, timeout: float = 10.0) -> bool:
         """Sends all changes now. Returns whether the log had them within `timeout` seconds.
 
-        It is false at once if they need a snapshot, which `update` or `snapshot` then writes, or
-        while dense parameters are not finite.
+        It is false if they need a snapshot, which `update` or `snapshot` then writes, or while they
+        are held back.
         """
         self._check_open()
         self._observe(model, audit=self._schedule.may_audit())
-        return self._sender is None or self._sender.flush(timeout)
+        return self._sender.flush(timeout) if self._sender else self._gate.is_open
 
-    def snapshot(self, model: Any) -> Path:
-        """Writes a snapshot now, and returns its folder. Raises if it cannot."""
+    def snapshot(self, model: Any) -> Location:
+        """Writes a snapshot now, and returns its folder. Raises if it cannot, or may not."""
         self._check_open()
         if self._writer:
             self._writer.join()
@@ -164,14 +207,19 @@ class Streamer:
     def close(self, model: Any = None) -> None:
         """Publishes the final state, by default that of the last call, and releases the run.
 
-        Like `snapshot`, it raises `NonFiniteError` if that state is not finite.
+        If that state is held back, the last snapshot is of the one that predictors have. Like
+        `snapshot`, it raises `NonFiniteError` if the state is not finite.
         """
         if self._closed:
             return
         try:
             model = self._model if model is None else model
             self.flush(model, _CLOSING_SECONDS)
-            self.snapshot(model)
+            try:
+                self.snapshot(model)
+            except HeldBackError:
+                self._snapshot_what_is_served()
+            self._finished = True
         finally:
             self.abort()
 
@@ -184,6 +232,7 @@ class Streamer:
     def stats(self) -> StreamerStats:
         """With several processes, the first has the figures."""
         sender, totals, schedule = self._sender, self._totals, self._schedule
+        gate, reason = self._gate.state(self._capture.non_finite)
         return StreamerStats(
             position=Position(sender.epoch, sender.appended) if sender else schedule.published,
             pending_rows=self._capture.pending_rows,
@@ -196,6 +245,9 @@ class Streamer:
             errors=self._errors.count,
             last_error=self._errors.last,
             non_finite=self._capture.non_finite,
+            gate=gate,
+            gate_reason=reason,
+            rolled_back=bool(self._heartbeat and self._heartbeat.rolled_back),
         )
 
     def __enter__(self) -> Streamer:
@@ -207,6 +259,21 @@ class Streamer:
         else:
             self.abort()
 
+    def _status(self) -> Status:
+        stats, trainer = self.stats(), "stopped" if self._finished else "running"
+        return Status(
+            trainer, stats.gate, stats.gate_reason, stats.position, self._updated_at, time.time()
+        )
+
+    def _announce(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.beat_soon()
+
+    def _set_paused(self, paused: bool) -> None:
+        self._check_open()
+        self._gate.paused = self._capture.paused = paused
+        self._announce()
+
     def _open_epoch(self) -> None:
         if self._snapshots:
             epoch = self._snapshots.new_epoch()
@@ -214,9 +281,9 @@ class Streamer:
                 self._capture, self._open_log, epoch, self._interval, self._totals, self._errors
             )
 
-    def _observe(self, model: Any, audit: bool) -> Any:
-        """Shows the capture the model as it is now, and returns that as a module."""
-        self._model = model
+    def _observe(self, model: Any, audit: bool, dense: bool = True) -> Any:
+        """Shows the gate and the capture the model as it is now, and returns that as a module."""
+        self._model, began = model, time.monotonic()
         if callable(model) and not isinstance(model, nnx.Module):
             model = model()
         if not isinstance(model, nnx.State):
@@ -225,14 +292,22 @@ class Streamer:
             self._graph = nnx.graphdef(self._module)
         if isinstance(model, nnx.State):
             model = nnx.merge(self._graph, model)
-        started = time.monotonic()
+        passed_before, passed = not self._gate.objection, self._gate.passes(model)
+        if passed != passed_before:
+            self._announce()
+            if self._sender and passed_before:
+                self._sender.cut_now()  # The last good state, before this one is merged into it.
+        dense |= not passed_before  # The capture may have those of a state that failed.
         # The capture is then broken, which brings a snapshot.
         with contextlib.suppress(TableChangedError):
-            self._capture.observe(model, self._publisher.parameters(model))
+            self._capture.observe(model, self._publisher.parameters(model) if dense else {}, passed)
+        if self._sender and self._cuts_at_checks:
+            self._sender.cut_soon()
+        self._schedule.observed(began, self._capture.num_records, dense)
         if audit:
+            started = time.monotonic()
             self._capture.audit(model)
             self._schedule.audited(started)
-        self._schedule.observed(self._capture.num_records)
         return model
 
     def _start_snapshot(self, model: Any) -> None:
@@ -240,6 +315,8 @@ class Streamer:
             write = self._freeze(model)
         except NonFiniteError as error:
             self._errors.note(error, urgent=True)
+            return
+        except HeldBackError:
             return
         if jax.process_count() > 1:
             write()  # It has collectives, which only this thread may run.
@@ -249,9 +326,11 @@ class Streamer:
             )
             self._writer.start()
 
-    def _freeze(self, model: Any) -> Callable[[], Path]:
+    def _freeze(self, model: Any) -> Callable[[], Location]:
         """Takes a snapshot's contents and position. What it returns writes them."""
         started, model = time.monotonic(), self._observe(model, audit=True)
+        if not self._gate.is_open:
+            raise HeldBackError(f"no snapshot was written: {self._gate.state()[1]}")
         if not self._publisher.fits(model):
             self._publisher = self._trace(model)
             self._schedule.manifest = self._publisher.manifest
@@ -261,10 +340,7 @@ class Streamer:
             self._schedule.snapshot_failed(started)
             raise
         position, ahead = self._mark()
-        failed, number = processes.numbers_of_first(
-            bool(self._sender and self._sender.failure),
-            self._snapshots.next_number() if self._snapshots else 0,
-        )
+        (failed,) = processes.numbers_of_first(bool(self._sender and self._sender.failure))
         if failed:
             if self._sender:
                 self._errors.note(f"{self._sender.failure}: starting a new epoch")
@@ -272,29 +348,52 @@ class Streamer:
             self._capture.reset(model, self._publisher.parameters(model))
             self._open_epoch()
             position, ahead = self._mark()
-        stream = artifact.Stream(position, ahead, self._log_name, time.time())
-        path = artifact.snapshot_path(self.run, number)
-        return functools.partial(self._write, path, frozen, stream, started, self._totals.bytes)
+        stream = artifact.Stream(position, ahead, self._log_name, time.time(), self._figures())
+        return functools.partial(self._write, frozen, stream, started, self._totals.bytes)
+
+    def _figures(self) -> dict[str, Any]:
+        return json.loads(json.dumps(dict(self._metrics()), default=float))
+
+    def _next_path(self) -> Location:
+        (number,) = processes.numbers_of_first(
+            self._snapshots.next_number() if self._snapshots else 0
+        )
+        return artifact.snapshot_path(self.run, number)
 
     def _mark(self) -> tuple[Position, bool]:
         return self._sender.mark() if self._sender else (self._schedule.published, False)
 
     def _write(
-        self, path: Path, frozen: Frozen, stream: artifact.Stream, started: float, log_bytes: int
-    ) -> Path:
+        self, frozen: Frozen, stream: artifact.Stream, started: float, log_bytes: int
+    ) -> Location:
         try:
-            self._publisher.write(path, frozen, stream)
+            self._publisher.write(path := self._next_path(), frozen, stream)
         except Exception:
             self._schedule.snapshot_failed(started)
             raise
         self._schedule.snapshot_written(started, stream.position, log_bytes)
-        if self._snapshots and self._sender:
-            self._sender.prune(*self._snapshots.added(path, stream.position))
+        if (snapshots := self._snapshots) and (sender := self._sender):
+            self._survive(lambda: sender.prune(*snapshots.added(path, stream)))
         return path
 
-    def _survive(self, write: Callable[[], Path]) -> None:
+    def _snapshot_what_is_served(self) -> None:
+        """The log does not last, so the messages after the newest snapshot become one more."""
+        target = self._next_path()  # Here the other processes also wait for the first one's flush.
+        for path in artifact.snapshots(self.run)[::-1]:
+            if stream := stream_of(path):
+                break
+        else:
+            return
+        elsewhere = stream.log != self._log_name and stream.location(self.run)
+        open_log = functools.partial(logs.open_log, elsewhere) if elsewhere else self._open_log
+        placements = (layer.spec.placement for layer in table_layers(self._module).values())
+        mesh = next((placement.mesh for placement in placements if placement), None)
+        with contextlib.closing(open_log(stream.position.epoch)) as log:
+            fold(artifact.Artifact(path), log, target, self._figures(), mesh)
+
+    def _survive(self, work: Callable[[], object]) -> None:
         try:
-            write()
+            work()
         except Exception as error:  # Such as a full disk. It stays due, and so is tried again.
             self._errors.note(error)
 
@@ -303,15 +402,23 @@ class Streamer:
             self._writer.join()
         if self._sender:
             self._sender.stop(_CLOSING_SECONDS)
+        if self._heartbeat:
+            self._heartbeat.stop()
 
     def _check_open(self) -> None:
         if self._closed:
             raise RuntimeError("this Streamer is closed")
+        self._check_lock()
 
 
-def _locate(run: Path, stream: str | Path | None) -> tuple[str | Path, str]:
+def locate_log(run: Location, stream: str | Path | None) -> tuple[str | Path, str]:
     """Where the log is, and how snapshots name that place."""
     if stream is None:
+        if not isinstance(run, Path):
+            raise ValueError(
+                "a run in an object store sends its deltas over Redis: pass stream='redis://...'"
+                " (--stream)"
+            )
         return run / LOG, LOG
     if logs.is_url(stream):
         return stream, logs.without_password(str(stream))

@@ -1,6 +1,5 @@
 """A streamer and a follower in one process, over both logs."""
 
-import contextlib
 import logging
 import shutil
 import signal
@@ -17,58 +16,18 @@ from jmemlayer import deltas, serving
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.streaming import schedule, streamer
 from support.brokers import Broker, broker_for, eventually
-from support.streaming import EXAMPLE, Model, open_streamer, score, served, train, trained
+from support.streaming import EXAMPLE, Model, Run, open_streamer, score, served, train, trained
 
 both_logs = pytest.mark.parametrize("run", ["folder", "redis"], indirect=True)
 
 
-class Run:
-    """A trainer, and a follower that moves only when it is told to."""
-
-    def __init__(self, path, broker):
-        self.path, self.broker, self.stream = path, broker, broker and broker.url
-        self.model, self.rng = Model(), np.random.default_rng(0)
-        self.streamer = open_streamer(path, self.model, stream=self.stream, interval=1000)
-        self.replica = serving.Predictor.replica(warm_up=False)
-        self.follower = serving.Follower(path, self.replica)
-        assert self.follower.poll()
-
-    def advance(self, steps=1):
-        """Each step makes three messages: cache rows, embedding rows and dense parameters."""
-        for _ in range(steps):
-            train(self.model, self.rng)
-            assert self.streamer.flush(self.model)
-
-    def follow(self):
-        while self.follower.poll():
-            pass
-        return self.follower.stats()
-
-    def agrees(self):
-        self.follow()
-        return served(self.replica.predictor) == trained(self.model)
-
-    def log(self, epoch=None):
-        epoch = epoch or self.streamer.stats().position.epoch
-        return contextlib.closing(deltas.open_log(self.stream or self.path / "log", epoch))
-
-    def rewrite_log(self, change):
-        with self.log() as log:
-            messages = log.read(0)
-            change(messages)
-            log.destroy()
-            for sequence, message in enumerate(messages, 1):
-                if message is not None:
-                    log.append(sequence, message)
-
-
 @pytest.fixture
 def run(request, tmp_path):
-    with broker_for(getattr(request, "param", "folder")) as broker:
-        run = Run(tmp_path / "run", broker)
-        with run.follower:
-            yield run
-        run.streamer.abort()
+    with (
+        broker_for(getattr(request, "param", "folder")) as broker,
+        Run(tmp_path / "run", broker, keep=2) as run,
+    ):
+        yield run
 
 
 @both_logs
@@ -150,6 +109,28 @@ def test_a_trainer_that_restarts_from_an_older_checkpoint_takes_predictors_with_
     assert run.agrees() and run.follower.stats().position.epoch > old.epoch
     with run.log(old.epoch) as log:
         eventually(lambda: log.head() == 0)
+
+
+@both_logs
+def test_a_reader_that_meets_a_gap_says_so_and_gets_a_snapshot_at_once(run, caplog):
+    run.advance(2)
+    run.rewrite_log(lambda messages: messages.__setitem__(3, None if run.broker else b"damaged"))
+    run.follow()
+    assert run.follow().gaps == 1 and not run.agrees()
+    assert f"Delta {run.streamer.stats().position.epoch}.4 is missing or damaged" in caplog.text
+    # The periodic one is a minute away.
+    eventually(lambda: run.streamer.update(run.model) or run.agrees(), 30)
+    assert "message 4 missing" in run.streamer.stats().last_error
+    run.advance()
+    assert run.agrees() and (run.follower.stats().gaps, run.streamer.stats().snapshots) == (1, 2)
+
+
+def test_the_deltas_of_an_int8_table_add_up_to_it(tmp_path):
+    with Run(tmp_path, model=Model(dtype="int8")) as run:
+        run.advance(3)
+        assert run.agrees() and run.follower.stats().loads == 1
+        run.streamer.snapshot(run.model)  # Its audit would find any difference.
+        assert run.streamer.stats().errors == 0
 
 
 def test_a_table_that_is_rewound_under_the_streamer_opens_a_new_epoch(run):

@@ -1,5 +1,6 @@
 """A small model whose tables overflow, and ways to compare a replica with it."""
 
+import contextlib
 import hashlib
 
 import jax
@@ -7,17 +8,19 @@ import numpy as np
 from flax import nnx
 
 import jmemlayer as jml
-from jmemlayer import serving
+from jmemlayer import deltas, serving
 
 BATCH = 16
 EXAMPLE = {"item": jml.int64([1, 2]), "user": jml.int64([1, 2])}
 
 
 class Model(nnx.Module):
-    def __init__(self, mesh=None):
+    def __init__(self, mesh=None, dtype="float32"):
         rngs = nnx.Rngs(0)
         self.tower = nnx.Linear(3, 8, rngs=rngs)
-        self.memory = jml.MemoryLayer(64, 8, num_features=1, max_probe=8, num_buckets=4, mesh=mesh)
+        self.memory = jml.MemoryLayer(
+            64, 8, num_features=1, max_probe=8, num_buckets=4, mesh=mesh, dtype=dtype
+        )
         self.users = jml.HashEmbedding(32, 8, max_probe=8, init_scale=1.0)
         self.head = nnx.Linear(8, 1, rngs=rngs)
 
@@ -80,3 +83,52 @@ def trained(model):
 def served(predictor):
     with predictor.reading() as state:
         return digest(*state)
+
+
+class Run:
+    """A trainer, and a follower that moves only when it is told to."""
+
+    def __init__(self, path, broker=None, model=None, **options):
+        self.path, self.broker, self.stream = path, broker, broker and broker.url
+        self.model, self.rng = model or Model(), np.random.default_rng(0)
+        self.streamer = open_streamer(
+            path, self.model, stream=self.stream, **{"interval": 1000} | options
+        )
+        self.replica = serving.Predictor.replica(warm_up=False)
+        self.follower = serving.Follower(path, self.replica)
+        assert self.follower.poll()
+
+    def advance(self, steps=1):
+        """Each step makes three messages: cache rows, embedding rows and dense parameters."""
+        for _ in range(steps):
+            train(self.model, self.rng)
+            assert self.streamer.flush(self.model)
+
+    def follow(self):
+        while self.follower.poll():
+            pass
+        return self.follower.stats()
+
+    def agrees(self):
+        self.follow()
+        return served(self.replica.predictor) == trained(self.model)
+
+    def log(self, epoch=None):
+        epoch = epoch or self.streamer.stats().position.epoch
+        return contextlib.closing(deltas.open_log(self.stream or self.path / "log", epoch))
+
+    def rewrite_log(self, change):
+        with self.log() as log:
+            messages = log.read(0)
+            change(messages)
+            log.destroy()
+            for sequence, message in enumerate(messages, 1):
+                if message is not None:
+                    log.append(sequence, message)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.follower.close()
+        self.streamer.abort()
