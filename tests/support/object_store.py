@@ -72,8 +72,6 @@ class S3Server:
         credentials = [{"accessKey": KEY, "secretKey": SECRET}]
         user = {"name": KEY, "credentials": credentials, "actions": ["Admin", "Read", "Write"]}
         (folder / "s3.json").write_text(json.dumps({"identities": [user]}))
-        # A young server waits 15 s before it makes a second volume.
-        (folder / "master.toml").write_text("[master.volume_growth]\ncopy_1 = 1\n")
         options = self._ports | {
             "ip": "127.0.0.1",
             "ip.bind": "127.0.0.1",
@@ -103,6 +101,7 @@ class S3Server:
             )
         try:
             eventually(self._answers)
+            eventually(self._answers)  # Its first write gets through, and then it idles for 13 s.
         except BaseException:
             self.kill()
             raise
