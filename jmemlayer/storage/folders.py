@@ -17,13 +17,12 @@ import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
 
-from jmemlayer.storage import drafts, files, orbax_arrays, packed_arrays, paths, processes
+from jmemlayer.storage import drafts, files, loading, orbax_arrays, packed_arrays, paths, processes
 from jmemlayer.storage.drafts import MANIFEST as MANIFEST
 from jmemlayer.storage.paths import Location
 from jmemlayer.table.spec import first_device
 
 _MAX_MANIFEST_BYTES = 2**28
-_READING_BYTES = 2**26
 
 
 class FormatError(ValueError):
@@ -159,7 +158,7 @@ class Folder:
         with reporting_damage(self.path):
             for name, like in wanted.items():
                 self._check_fits(name, like)
-            arrays = self._stored.restore(wanted)
+            arrays = loading.load(self._stored, wanted)
             for name in wanted:
                 stored = self._arrays[name]
                 pairs = zip(
@@ -189,7 +188,7 @@ class Folder:
                     self._verify(name, [_crc_of_array(self._stored.read(name))] == sums)
                     continue
                 rows = size * max(
-                    1, _READING_BYTES * len(sums) // (array.size * array.dtype.itemsize)
+                    1, loading.STEP_BYTES * len(sums) // (array.size * array.dtype.itemsize)
                 )
                 for start in range(0, array.shape[0], rows):
                     self.read_blocks(name, range(start, min(start + rows, array.shape[0])))
@@ -205,8 +204,8 @@ class Folder:
         return max((shape[0] for shape in self.shapes.values() if shape), default=0)
 
     @functools.cached_property
-    def _stored(self) -> orbax_arrays.OrbaxArrays | packed_arrays.PackedArrays:
-        """The arrays, unread. orbax would report a bad file only with pages of tracebacks."""
+    def _stored(self) -> loading.StoredArrays:
+        """The arrays, unread."""
         sizes = files.sizes(self.path)
         for name, size in self._sizes.items():
             if sizes.get(name) != size:
@@ -221,7 +220,7 @@ class Folder:
         return name if name in self._arrays else name.replace("_probe128", "_probe255")
 
     def _check_fits(self, name: str, like: jax.ShapeDtypeStruct) -> None:
-        """orbax would pad a stored array to any shape. Only the padding of shards may differ."""
+        """Only the padding of shards may differ."""
         stored, block = self._stored.types[name], self._arrays[name]["block_rows"]
         fits = stored.shape == like.shape
         if block and stored.shape[1:] == like.shape[1:]:
@@ -245,7 +244,7 @@ def reporting_damage(path: str | Location) -> Iterator[None]:
         yield
     except (FormatError, MemoryError, PermissionError, paths.StoreError):
         raise
-    except Exception as error:  # orbax raises plain `Exception` for a bad file.
+    except Exception as error:
         if shortage := _memory_shortage(error):
             raise MemoryError(
                 f"ran out of memory while loading {path}. Free some, or shard the tables over more"
@@ -293,7 +292,7 @@ def _crc_of_file(content: bytes | Path) -> int:
         return zlib.crc32(content)
     crc = 0
     with content.open("rb") as file:
-        while block := file.read(_READING_BYTES):
+        while block := file.read(loading.STEP_BYTES):
             crc = zlib.crc32(block, crc)
     return crc
 

@@ -56,16 +56,3 @@ class OrbaxArrays:
     def read(self, name: str, rows: range | None = None) -> np.ndarray:
         array = self._arrays[name]
         return (array if rows is None else array[rows.start : rows.stop]).read().result()
-
-    def restore(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-        import orbax.checkpoint as ocp
-
-        targets = {
-            name: ocp.ArrayRestoreArgs(
-                sharding=like.sharding, global_shape=like.shape, strict=False
-            )
-            for name, like in wanted.items()
-        }
-        request = ocp.args.PyTreeRestore(dict(wanted), restore_args=targets, partial_restore=True)
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as loader:
-            return loader.restore(self._path, request)

@@ -7,7 +7,6 @@ as one stream, and a reader fetches only the bytes that it wants.
 from __future__ import annotations
 
 import collections
-import functools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,7 +21,6 @@ from jmemlayer.storage.paths import Location
 
 FOLDER = "arrays"
 PART_BYTES = 2**23  # It is part of the format.
-_STEP_BYTES = PART_BYTES * objects.REQUESTS_AT_ONCE  # The most of an array that waits on the host.
 
 
 class Span(NamedTuple):
@@ -99,7 +97,6 @@ class PackedArrays:
         self.types = {name: entry.type for name, entry in self._entries.items()}
 
     def read(self, name: str, rows: range | None = None) -> np.ndarray:
-        """Rows past the array's end are zeros."""
         like = self.types[name]
         array = np.zeros(like.shape if rows is None else (len(rows), *like.shape[1:]), like.dtype)
         first = 0 if rows is None else rows.start * math.prod(like.shape[1:]) * array.itemsize
@@ -115,41 +112,6 @@ class PackedArrays:
 
         objects.in_parallel(fetch, range(len(pieces)))
         return array
-
-    def restore(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-        small = [name for name, like in wanted.items() if like.size * 8 <= PART_BYTES]
-        restored = objects.in_parallel(lambda name: self._restore(name, wanted[name]), small)
-        arrays = dict(zip(small, restored, strict=True))
-        return arrays | {n: self._restore(n, like) for n, like in wanted.items() if n not in arrays}
-
-    def _restore(self, name: str, like: jax.ShapeDtypeStruct) -> Array:
-        fetched: dict[Any, Array] = {}
-        shards = []
-        for device, index in like.sharding.addressable_devices_indices_map(like.shape).items():
-            if index not in fetched:
-                fetched[index] = self._shard(name, like, index, device)
-            shards.append(jax.device_put(fetched[index], device))
-        return jax.make_array_from_single_device_arrays(like.shape, like.sharding, shards)
-
-    def _shard(self, name: str, like: jax.ShapeDtypeStruct, index: Any, device: Any) -> Array:
-        """A large one is filled in place, a step at a time, so that it is never held twice."""
-        if not like.shape:
-            return jax.device_put(self.read(name), device)
-        rows = range(like.shape[0])[index[0]]
-        step = max(1, _STEP_BYTES // (math.prod(like.shape[1:]) * like.dtype.itemsize))
-
-        def fetch(start: int) -> Array:
-            return jax.device_put(
-                self.read(name, rows[start : start + step])[:, *index[1:]], device
-            )
-
-        if len(rows) <= step:
-            return fetch(0)
-        with jax.set_mesh(None):
-            shard = jnp.zeros(like.sharding.shard_shape(like.shape), like.dtype, device=device)
-            for start in range(0, len(rows), step):
-                shard = _fill(shard, fetch(start), start).block_until_ready()
-        return shard
 
 
 def _shards(array: Any) -> Iterator[tuple[int, int, Any]]:
@@ -172,8 +134,3 @@ def _part(stream: str, offset: int) -> str:
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-@functools.partial(jax.jit, donate_argnums=0)
-def _fill(shard: Array, rows: Array, start: int) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(shard, rows, start, 0)

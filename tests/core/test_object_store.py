@@ -19,6 +19,7 @@ import jmemlayer as jml
 from jmemlayer.storage import (
     files,
     folders,
+    loading,
     locking,
     numbered,
     objects,
@@ -55,7 +56,7 @@ def table():
 def small_parts(monkeypatch):
     """Small arrays then take the path of large ones."""
     monkeypatch.setattr(packed_arrays, "PART_BYTES", 2001)
-    monkeypatch.setattr(packed_arrays, "_STEP_BYTES", 4000)
+    monkeypatch.setattr(loading, "STEP_BYTES", 4000)
 
 
 def write(path, value=0):
