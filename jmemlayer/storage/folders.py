@@ -242,7 +242,7 @@ def reporting_damage(path: str | Location) -> Iterator[None]:
     """Turns whatever goes wrong while reading `path` into a `FormatError` that names it."""
     try:
         yield
-    except (FormatError, MemoryError, PermissionError, paths.StoreError):
+    except (FormatError, PermissionError, paths.StoreError):
         raise
     except Exception as error:
         if shortage := _memory_shortage(error):

@@ -67,6 +67,7 @@ def edited(text, path, value):
     ("name", "use"),
     [
         ("version1/table", open_table),
+        ("version2/table_from_a_store", open_table),
         ("version1/artifact", open_artifact),
         ("version1/run", open_run),
         ("version2/run", open_run),

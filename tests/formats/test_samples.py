@@ -38,6 +38,13 @@ def test_a_table_of_the_depth_that_is_now_the_default_opens(folder):
     assert (table.read(jml.int64([2**40 + 5])).rows.item(), int(table.size)) == (3, 1)
 
 
+@pytest.mark.parametrize("sample", ["table_of_int8", "table_from_a_store"])
+def test_a_table_of_version_2_opens_and_is_written_to(sample):
+    table = jml.restore(Path(__file__).parent / "version2" / sample)
+    table, _ = table.write([7], np.array([[127, 1]], np.float32))
+    np.testing.assert_allclose(table.read([2**40 + 5, 7]).rows, [[254, -6], [127, 1]], rtol=1e-6)
+
+
 @each_version_of("artifact")
 def test_an_artifact_scores_and_takes_its_deltas(folder):
     predictor, inputs = serving.Predictor.load(folder / "artifact"), {"item": [2**62, -5]}
