@@ -69,11 +69,6 @@ def read(path):
     return folder.about
 
 
-def point_at(s3, port, monkeypatch):
-    for name, value in s3.environment(port).items():
-        monkeypatch.setenv(name, value)
-
-
 @contextlib.contextmanager
 def requests(fail_from=None):
     """Records the requests of the block. From number `fail_from` on, the store is away."""
@@ -229,12 +224,8 @@ def test_a_store_that_fails_is_not_damage_and_no_secret_is_shown(s3, url, monkey
     with pytest.raises(paths.StoreError, match=r"403 Forbidden.*credentials") as raised:
         folder.verify()
     assert KEY not in str(raised.value) and SECRET not in str(raised.value)
-    monkeypatch.setitem(objects._RETRIES, "max_retries", 1)
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        point_at(s3, port := deaf.getsockname()[1], monkeypatch)
-        with pytest.raises(paths.StoreError) as raised:
-            folder.verify()
+    with s3.away() as port, pytest.raises(paths.StoreError) as raised:
+        folder.verify()
     assert str(raised.value) == f"{url}/note: no answer from http://127.0.0.1:{port}"
 
 
@@ -271,7 +262,6 @@ def test_polling_is_cheap_sees_what_is_new_and_never_waits_for_a_stalled_store(
     write(url / "08")
     files.write(url / "marker", b"new")
     eventually(lambda: stamps()[-1].path == url / "08" and marker() == b"new", 20)
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        point_at(s3, silent.getsockname()[1], monkeypatch)
+    with socket.create_server(("127.0.0.1", 0)) as silent, s3.replaced_by(silent):
         eventually(lambda: marker() == b"new" and select.select([silent], [], [], 0)[0])
         assert marker() == b"new"

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from jmemlayer.storage import objects
 from support.brokers import eventually
 
 PROGRAM = shutil.which("weed")
@@ -22,8 +23,6 @@ _PARTS = ("master", "volume", "filer", "s3")
 
 
 class S3Server:
-    """What it stores outlasts `kill` and `start`."""
-
     def __init__(self):
         if PROGRAM is None:
             pytest.skip("needs SeaweedFS's weed on the PATH")
@@ -45,6 +44,23 @@ class S3Server:
             "AWS_SECRET_ACCESS_KEY": SECRET,
             "AWS_REGION": "us-east-1",
         }
+
+    @contextlib.contextmanager
+    def replaced_by(self, listener):
+        """Inside the block, this process sends its requests to that socket."""
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in self.environment(listener.getsockname()[1]).items():
+                patch.setenv(name, value)
+            yield
+
+    @contextlib.contextmanager
+    def away(self):
+        """Inside the block, this process's connections are refused. It yields their port."""
+        with socket.socket() as deaf, pytest.MonkeyPatch.context() as patch:
+            deaf.bind(("127.0.0.1", 0))
+            patch.setitem(objects._RETRIES, "max_retries", 1)
+            with self.replaced_by(deaf):
+                yield deaf.getsockname()[1]
 
     @functools.cached_property
     def client(self):
