@@ -27,12 +27,16 @@ class ServerMetrics:
         def gauge(name: str, text: str, *labels: str) -> prometheus.Gauge:
             return prometheus.Gauge(f"jmemlayer_{name}", text, labels, registry=registry)
 
-        def seconds(name: str, text: str, buckets: tuple[float, ...]) -> prometheus.Histogram:
+        def seconds(
+            name: str, text: str, buckets: tuple[float, ...], *labels: str
+        ) -> prometheus.Histogram:
             name = f"jmemlayer_{name}_seconds"
-            return prometheus.Histogram(name, text, buckets=buckets, registry=registry)
+            return prometheus.Histogram(name, text, labels, buckets=buckets, registry=registry)
 
         self.requests = counter("requests", "Inference requests, by HTTP status.", "code")
-        self.latency = seconds("request_latency", "Of answered requests.", _REQUEST_BUCKETS)
+        self.latency = seconds(
+            "request_latency", "Of answered requests.", _REQUEST_BUCKETS, "model"
+        )
         self.time_to_serve = seconds(
             "time_to_serve", "From a delta's oldest change until it was applied.", _DELTA_BUCKETS
         )
@@ -81,6 +85,7 @@ class ServerMetrics:
                 stats.rejected_snapshots,
             ),
             ("rejected_messages", "Damaged messages in the log.", stats.rejected_messages),
+            ("log_gaps", "Deltas that were missing or damaged.", stats.gaps),
             ("follower_errors", "All faults in following the run.", stats.errors),
         ):
             yield CounterMetricFamily(f"jmemlayer_{name}", text, total)
@@ -94,5 +99,19 @@ class ServerMetrics:
                 stats.position and stats.position.sequence,
             ),
             ("snapshot_age_seconds", "Of the run's newest good snapshot.", stats.snapshot_age),
+            (
+                "gate_closed",
+                "Whether the trainer is holding changes back.",
+                stats.gate and stats.gate != "open",
+            ),
+            ("rolled_back", "Whether a rollback holds this server.", stats.rolled_back),
+            ("heartbeat_age_seconds", "Since the trainer last showed life.", stats.heartbeat_age),
+            ("trainer_update_age_seconds", "Since its loop last turned.", stats.update_age),
+            (
+                "trainer_stopped",
+                "Whether the trainer exited in good order.",
+                stats.trainer and stats.trainer == "stopped",
+            ),
         ):
-            yield GaugeMetricFamily(f"jmemlayer_{name}", text, math.nan if value is None else value)
+            number = math.nan if value is None else float(value)
+            yield GaugeMetricFamily(f"jmemlayer_{name}", text, number)

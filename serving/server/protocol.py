@@ -29,6 +29,7 @@ DTYPES: dict[str, np.dtype] = {
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _JSON_TYPES = {"b": bool, "i": int, "u": int, "O": str}  # By NumPy's kind; the rest are floats.
 _MAX_RANK = 32
+_JSON_PART = 4096
 _LENGTH = struct.Struct("<I")
 
 
@@ -48,7 +49,8 @@ class Port(NamedTuple):
     shape_hint: str = ""  # Follows an error about its shape.
 
     def metadata(self) -> dict[str, Any]:
-        return {"name": self.name, "datatype": self.datatype, "shape": self.shape}
+        fields = {"name": self.name, "datatype": self.datatype, "shape": self.shape}
+        return fields | ({"optional": True} if self.optional else {})
 
 
 class Parameters(msgspec.Struct):
@@ -57,6 +59,7 @@ class Parameters(msgspec.Struct):
     binary_data_size: int | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
+    k: int | None = None
     table: str = ""  # These three pass between a front and its shards.
     shard: str = ""
     lineage: str = ""
@@ -113,7 +116,9 @@ def datatype_of(dtype: Any) -> str:
     return _DATATYPES[jnp.dtype(dtype)]
 
 
-def read_request(message: Message, inputs: Sequence[Port], outputs: Sequence[Port]) -> Request:
+def read_request(
+    message: Message, inputs: Sequence[Port], outputs: Sequence[Port], skip_unknown: bool = False
+) -> Request:
     """Raises `ProtocolError`, before it allocates anything that the message only claims to hold."""
     request, binary = _split(message, _Request)
     parameters, names = request.parameters or Parameters(), [port.name for port in outputs]
@@ -125,21 +130,43 @@ def read_request(message: Message, inputs: Sequence[Port], outputs: Sequence[Por
             )
         chosen = (output.parameters or Parameters()).binary_data
         wanted[output.name] = parameters.binary_data_output if chosen is None else chosen
-    arrays = _read_tensors("input", request.inputs, binary, inputs)
+    known = {port.name for port in inputs}
+    skipped = [
+        Port(tensor.name, BYTES, (-1,) * max(1, len(tensor.shape)), tuple(DTYPES))
+        for tensor in request.inputs
+        if skip_unknown and tensor.name not in known
+    ]
+    arrays = _read_tensors("input", request.inputs, binary, [*inputs, *skipped])
+    arrays = {name: array for name, array in arrays.items() if name in known}
     return Request(arrays, wanted, request.id, parameters)
 
 
+def has_more_rows(message: Message, rows: int) -> bool:
+    """Whether an input claims over `rows` rows. No values are read."""
+    if len(message.body) <= rows:
+        return False
+    try:
+        request, _ = _split(message, _Request)
+    except ProtocolError:
+        return False
+    return any(tensor.shape[:1] > [rows] for tensor in request.inputs)
+
+
 def write_response(
-    model: str, request: Request, outputs: Mapping[str, np.ndarray], parameters: Mapping[str, str]
+    model: str,
+    version: str,
+    request: Request,
+    outputs: Mapping[str, np.ndarray],
+    parameters: Mapping[str, str],
 ) -> Message:
-    fields: dict[str, Any] = {"model_name": model, "id": request.id or ""}
+    fields: dict[str, Any] = {"model_name": model, "model_version": version, "id": request.id or ""}
     if parameters:
         fields["parameters"] = parameters
     return _write(fields, "outputs", outputs, request.outputs)
 
 
-def write_request(inputs: Mapping[str, np.ndarray], **parameters: str) -> Message:
-    """Numeric tensors, in binary both ways."""
+def write_request(inputs: Mapping[str, np.ndarray], **parameters: str | int) -> Message:
+    """In binary both ways."""
     fields = {"parameters": {"binary_data_output": True, **parameters}}
     return _write(fields, "inputs", inputs, dict.fromkeys(inputs, True))
 
@@ -260,18 +287,32 @@ def _list_decoder(element: Any, rank: int) -> msgspec.json.Decoder:
     return msgspec.json.Decoder(element)
 
 
+def _to_binary(array: np.ndarray) -> bytes:
+    if array.dtype != object:
+        return array.tobytes()
+    return b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, array.flat))
+
+
+def _to_json(array: np.ndarray) -> msgspec.Raw:
+    """In parts, since no other thread can run during one."""
+    flat = array.ravel()
+    parts = (flat[start : start + _JSON_PART] for start in range(0, len(flat), _JSON_PART))
+    return msgspec.Raw(b"[%b]" % b",".join(msgspec.json.encode(p.tolist())[1:-1] for p in parts))
+
+
 def _write(
     fields: dict[str, Any], key: str, arrays: Mapping[str, np.ndarray], binary: Mapping[str, bool]
 ) -> Message:
     listed, parts = [], []
     for name, as_binary in binary.items():
         array = arrays[name]
-        tensor = {"name": name, "datatype": _DATATYPES[array.dtype], "shape": array.shape}
+        tensor: dict[str, Any] = {"name": name, "datatype": _DATATYPES[array.dtype]}
+        tensor["shape"] = array.shape
         if as_binary:
-            parts.append(array.tobytes())
-            listed.append(tensor | {"parameters": {"binary_data_size": array.nbytes}})
+            parts.append(_to_binary(array))
+            listed.append(tensor | {"parameters": {"binary_data_size": len(parts[-1])}})
         else:
-            listed.append(tensor | {"data": array.ravel().tolist()})
+            listed.append(tensor | {"data": _to_json(array)})
     text = msgspec.json.encode(fields | {key: listed})
     return Message(b"".join([text, *parts]), str(len(text)) if parts else None)
 

@@ -1,9 +1,11 @@
 """A front's calls to its row shards: in parallel, within a deadline, and around those that fail."""
 
 import asyncio
+import contextlib
 import dataclasses
 import itertools
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,11 +18,15 @@ from jmemlayer.serving.server import protocol, rows
 from jmemlayer.serving.server.buckets import shard_slots
 from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.options import Options
+from jmemlayer.serving.server.service import Unavailable
 from jmemlayer.table.spec import TableSpec
 
 _FAILURES_UNTIL_DOWN = 3
+_FAULTS = (aiohttp.ClientError, OSError, ValueError)
+_NO_SLOTS = np.empty(0, np.int32)
 _PROBE_SECONDS = 0.25
-_LINEAGES = 8
+_WAIT_SECONDS = 30  # After which a front serves a snapshot that a shard lacks.
+_LOADING_SECONDS = 0.05  # Between asking whether the shards have loaded a snapshot.
 
 
 class Wanted(NamedTuple):
@@ -43,7 +49,7 @@ class Fetched(NamedTuple):
 
 class _Shard:
     def __init__(self, index: int, url: str, metrics: ServerMetrics) -> None:
-        self.index, self.url = index, f"{url.rstrip('/')}/v2/models/{rows.NAME}/infer"
+        self.index, self.url = index, url.rstrip("/")
         self.failures = _FAILURES_UNTIL_DOWN  # In a row. It is down until it first answers.
         self.log = ErrorCount(f"shard {index}, at {url}")
         self.errors = metrics.shard_errors.labels(index)
@@ -59,10 +65,11 @@ class _Shard:
 @dataclasses.dataclass
 class _Call:
     shard: _Shard
-    table: str
-    dim: int
-    slots: np.ndarray
-    part: slice  # Of the read's distinct slots.
+    model: str
+    inputs: dict[str, np.ndarray]
+    parameters: dict[str, Any]
+    outputs: Sequence[protocol.Port]
+    part: Any = None  # Of a read's distinct slots.
     reply: dict[str, np.ndarray] | None = None
 
 
@@ -73,8 +80,7 @@ class Shards:
         self._shards = [_Shard(i, url, metrics) for i, url in enumerate(options.shard_urls)]
         self._deadline = options.shard_deadline
         self._headers = {"authorization": f"Bearer {options.token}"} if options.token else {}
-        self._lineages: tuple[str, ...] = ()
-        self._probed: tuple[str, int] | None = None
+        self._probed: tuple[str, str, int] | None = None
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(
             target=self._loop.run_forever, name="jmemlayer-shards", daemon=True
@@ -86,17 +92,38 @@ class Shards:
     def all_up(self) -> bool:
         return all(shard.is_up for shard in self._shards)
 
-    def expect(self, lineage: str, table: str, spec: TableSpec) -> None:
-        """Accepts rows from a snapshot that the front has loaded. Another run's mean nothing."""
-        self._lineages = (*(x for x in self._lineages if x != lineage), lineage)[-_LINEAGES:]
-        self._probed = table, spec.dim
+    def wait_until_up(self) -> None:
+        deadline = time.monotonic() + _WAIT_SECONDS
+        while not self.all_up and time.monotonic() < deadline:
+            time.sleep(_LOADING_SECONDS)
 
-    def fetch(self, wanted: Sequence[Wanted]) -> list[Fetched]:
+    def expect(self, lineage: str, table: str, spec: TableSpec) -> None:
+        """From now on a shard is up if it has `lineage`. Waits for those still on the last one."""
+        if self._probed and self._probed[0] != lineage:
+            self._run(self._until_past(*self._probed))
+        self._probed = lineage, table, spec.dim
+
+    def fetch(self, lineage: str, wanted: Sequence[Wanted]) -> list[Fetched]:
         """A row that does not arrive in time, or has another key, is not valid."""
         distinct = [np.unique_inverse(each.slots) for each in wanted]
-        calls = [self._divide(each, d.values) for each, d in zip(wanted, distinct, strict=True)]
+        calls = [
+            self._divide(lineage, each, d.values) for each, d in zip(wanted, distinct, strict=True)
+        ]
         self._run(self._call_all([*itertools.chain(*calls)]))
         return [*map(_assemble, wanted, distinct, calls)]
+
+    def search(
+        self, lineage: str, table: str, query: np.ndarray, k: int, skip: np.ndarray
+    ) -> np.ndarray:
+        """The keys of the best `k` on the shards that answer, as the whole table ranks them."""
+        inputs, asked = {"query": query, "skip": skip}, {"lineage": lineage, "table": table, "k": k}
+        calls = [_Call(shard, rows.SEARCH, inputs, asked, rows.MATCHES) for shard in self._shards]
+        self._run(self._call_all(calls))
+        if not (replies := [call.reply for call in calls if call.reply]):
+            raise Unavailable("no shard answered the search: the front's log says why")
+        keys, scores = (np.concatenate([r[name] for r in replies]) for name in ("keys", "scores"))
+        # Ties go to the lower slot, and shards come in the order of their slots.
+        return keys[np.argsort(-scores, kind="stable")[:k]]
 
     def close(self) -> None:
         self._run(self._close())
@@ -104,7 +131,7 @@ class Shards:
         self._thread.join()
         self._loop.close()
 
-    def _divide(self, wanted: Wanted, slots: np.ndarray) -> list[_Call]:
+    def _divide(self, lineage: str, wanted: Wanted, slots: np.ndarray) -> list[_Call]:
         """`slots` ascend, so each shard has a run of them."""
         calls = []
         for shard in self._shards:
@@ -112,7 +139,7 @@ class Shards:
             first, end = slots.searchsorted((held.start, held.stop)).tolist()
             for start in range(first, end, protocol.MAX_ROWS):
                 part = slice(start, min(start + protocol.MAX_ROWS, end))
-                calls.append(_Call(shard, wanted.table, wanted.spec.dim, slots[part], part))
+                calls.append(_read(shard, lineage, wanted.table, wanted.spec.dim, slots, part))
         return calls
 
     def _run(self, coroutine: Any) -> Any:
@@ -138,40 +165,69 @@ class Shards:
         """Requests do not wait for a shard that is down: this finds out when it is back."""
         while True:
             if self._probed and not shard.is_up:
-                await self._call(_Call(shard, *self._probed, np.empty(0, np.int32), slice(0)))
+                await self._call(_read(shard, *self._probed))
             await asyncio.sleep(_PROBE_SECONDS)
+
+    async def _until_past(self, lineage: str, table: str, dim: int) -> None:
+        async def is_behind(shard: _Shard) -> bool:
+            with contextlib.suppress(*_FAULTS):
+                return (await self._exchange(_read(shard, "", table, dim)))[1] == lineage
+            return False
+
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_WAIT_SECONDS):
+                for shard in self._shards:
+                    while await is_behind(shard):
+                        await asyncio.sleep(_LOADING_SECONDS)
 
     async def _call_all(self, calls: Sequence[_Call]) -> None:
         await asyncio.gather(*(self._call(call) for call in calls if call.shard.is_up))
 
     async def _call(self, call: _Call) -> None:
-        shard, request = call.shard, protocol.write_request({"slots": call.slots}, table=call.table)
+        shard = call.shard
         try:
-            async with asyncio.timeout(self._deadline):
-                reply = await self._post(shard, request)
-            arrays, about = protocol.read_response(
-                reply, rows.output_ports(len(call.slots), call.dim)
-            )
-            if about.shard != (expected := f"{shard.index}/{len(self._shards)}"):
-                raise protocol.ProtocolError(f"it is shard {about.shard[:20]}, not {expected}")
-            if about.lineage not in self._lineages:
-                raise protocol.ProtocolError("it serves a model that this front has not loaded")
-        except (aiohttp.ClientError, OSError, ValueError) as error:
+            reply, lineage = await self._exchange(call)
+            if lineage != (own := call.parameters["lineage"]):
+                raise ValueError(f"it serves {lineage[:60]}, and this front {own}")
+        except _FAULTS as error:
             shard.failures += 1
             shard.errors.inc()
             late = isinstance(error, TimeoutError)
             shard.log.note(f"no answer within {self._deadline} s" if late else error)
         else:
-            shard.failures, call.reply = 0, arrays
+            shard.failures, call.reply = 0, reply
 
-    async def _post(self, shard: _Shard, message: protocol.Message) -> protocol.Message:
+    async def _exchange(self, call: _Call) -> tuple[dict[str, np.ndarray], str]:
+        """The outputs, and their lineage: the shard's current one, if it lacks the call's."""
+        url = f"{call.shard.url}/v2/models/{call.model}/infer"
+        async with asyncio.timeout(self._deadline):
+            reply = await self._post(url, protocol.write_request(call.inputs, **call.parameters))
+        arrays, about = protocol.read_response(reply, call.outputs)
+        if about.shard != (expected := f"{call.shard.index}/{len(self._shards)}"):
+            raise protocol.ProtocolError(f"it is shard {about.shard[:20]}, not {expected}")
+        return arrays, about.lineage
+
+    async def _post(self, url: str, message: protocol.Message) -> protocol.Message:
         async with self._session.post(
-            shard.url, data=message.body, headers=message.headers, allow_redirects=False
+            url, data=message.body, headers=message.headers, allow_redirects=False
         ) as response:
             body = await response.read()
         if response.status != 200:
             raise protocol.ProtocolError(f"status {response.status}: {body[:300]!r}")
         return protocol.Message(body, response.headers.get(protocol.JSON_LENGTH_HEADER))
+
+
+def _read(
+    shard: _Shard,
+    lineage: str,
+    table: str,
+    dim: int,
+    slots: np.ndarray = _NO_SLOTS,
+    part: slice = slice(0),
+) -> _Call:
+    """With no slots, it only shows what the shard serves."""
+    asked, outputs = {"lineage": lineage, "table": table}, rows.output_ports(len(slots[part]), dim)
+    return _Call(shard, rows.ROWS, {"slots": slots[part]}, asked, outputs, part)
 
 
 def _assemble(wanted: Wanted, distinct: tuple[Any, Any], calls: Sequence[_Call]) -> Fetched:
@@ -183,10 +239,10 @@ def _assemble(wanted: Wanted, distinct: tuple[Any, Any], calls: Sequence[_Call])
     for call in calls:
         shard, part, reply = call.shard, call.part, call.reply
         if reply is None:
-            shard.unreachable.inc(len(call.slots))
+            shard.unreachable.inc(len(keys[part]))
             continue
         codes[part], scales[part] = reply["rows"], reply["scales"]
         # A shard that is ahead or behind may have another item in the slot, or none.
         valid[part] = reply["occupied"] & (reply["keys"] == keys[part])
-        shard.out_of_step.inc(len(call.slots) - int(valid[part].sum()))
+        shard.out_of_step.inc(len(keys[part]) - int(valid[part].sum()))
     return Fetched(codes.take(places, axis=0), scales[places], wanted.keys, valid[places])

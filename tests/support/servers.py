@@ -9,7 +9,9 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,25 @@ def wait_until(condition, what="a condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
+
+
+@contextlib.contextmanager
+def keep_asking(ask):
+    """Calls `ask` again and again on a thread, and raises at the end if it ever did."""
+
+    def run():
+        ask()
+        while not stopped.wait(0.02):
+            ask()
+
+    stopped = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(run)
+        try:
+            yield
+        finally:
+            stopped.set()
+            asking.result()
 
 
 @contextlib.contextmanager

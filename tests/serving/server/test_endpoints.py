@@ -18,7 +18,7 @@ from jmemlayer import serving
 from jmemlayer.cli.main import app
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.storage import folders
-from support.servers import Server, infer, reserved_port, wait_until
+from support.servers import Server, infer, reserved_port, triton_inputs, wait_until
 
 TOKEN = "s3cret-token"
 INFER = "/v2/models/ranker/infer"
@@ -147,17 +147,23 @@ def test_health_and_metadata(cluster):
         assert not client.is_model_ready("other")
         assert client.get_server_metadata(headers)["extensions"] == ["binary_tensor_data"]
         model = client.get_model_metadata("ranker", headers=headers)
-        with pytest.raises(InferenceServerException, match="no versions"):
+        (version,) = model["versions"]
+        assert version == artifact.Artifact(artifact.find(cluster.run)).version
+        result = client.infer(
+            "ranker", triton_inputs(REQUEST), version, headers=cluster.alone.headers
+        )
+        assert result.get_response()["model_version"] == version
+        with pytest.raises(InferenceServerException, match="not being served"):
             infer(client, REQUEST, model_version="1", headers=headers)
-        with pytest.raises(InferenceServerException, match="the model is 'ranker'"):
+        with pytest.raises(InferenceServerException, match="the model is 'ranker' or 'recommend'"):
             infer(client, REQUEST, model="other", headers=headers)
         with pytest.raises(InferenceServerException, match="not be compressed"):
             infer(client, REQUEST, request_compression_algorithm="gzip", headers=headers)
     assert [tuple(tensor.values()) for tensor in model["inputs"] + model["outputs"]] == [
         ("user", "INT64", [1]),
         ("item", "INT64", [-1]),
-        ("device", "BYTES", [1]),
-        ("author", "BYTES", [-1]),
+        ("device", "BYTES", [1], True),  # Optional.
+        ("author", "BYTES", [-1], True),
         ("found", "BOOL", [-1]),
         ("scores", "FP32", [-1, 1]),
     ]
@@ -189,6 +195,24 @@ def test_the_fewest_and_the_most_candidates(cluster, count):
     expected = np.resize(cluster.expected["scores"], (count, 1))
     for server in cluster.alone, cluster.front:
         np.testing.assert_allclose(server.infer(request)["scores"], expected, atol=1e-6)
+
+
+def test_a_bad_cell_of_a_large_request_is_named_by_its_row(cluster):
+    items = np.array(["1"] * 9000 + [""])
+    with pytest.raises(InferenceServerException, match="'item', row 9001"):
+        cluster.alone.infer({"user": REQUEST["user"], "item": items})
+
+
+def test_a_request_whose_client_has_gone_is_dropped_and_counted(cluster):
+    server, count = cluster.alone, 100_000
+    body = json.dumps(as_json(item={"shape": [count], "data": [1] * count}))
+    names = "jmemlayer_candidates_total", "jmemlayer_request_latency_seconds_count"
+    before = [*map(server.metric, names)]
+    with contextlib.closing(server.connect()) as connection:
+        connection.request("POST", INFER, body, server.headers)
+    wait_until(lambda: 'code="499"' in server.call("GET", "/metrics")[1].decode())
+    assert server.infer(REQUEST | {n: np.resize(REQUEST[n], count) for n in ("item", "author")})
+    assert [*map(server.metric, names)] == [before[0] + count, before[1] + 1]
 
 
 def test_the_token_guards_all_but_health(cluster):

@@ -17,12 +17,19 @@ from jmemlayer.serving.server import Options
 from jmemlayer.serving.server.buckets import Buckets, shard_slots
 from jmemlayer.serving.server.front import Front
 from jmemlayer.serving.server.metrics import ServerMetrics
+from jmemlayer.serving.server.service import Unavailable
 from jmemlayer.serving.server.shards import Shards
 from jmemlayer.storage.folders import FormatError
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, wait_until
 
 ITEMS = item_ids(range(250))
+USER = {"user": ITEMS[7:8]}
+
+
+def query(model, inputs):
+    """Users are items too, so the query reads a row from the shards. Rows tie under it."""
+    return model.memory.read(inputs["user"]).rows * (np.arange(servers.DIM) == 1)
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +37,14 @@ def published(tmp_path_factory):
     path, model = tmp_path_factory.mktemp("sharded") / "model", servers.Model(capacity=320)
     with Server(path, "--shard", "0/2") as a, Server(path, "--shard", "1/2") as b:
         servers.write(model, ITEMS)
-        publisher = serving.Publisher(model, servers.score, servers.EXAMPLE, per_request=["user"])
+        publisher = serving.Publisher(
+            model,
+            servers.score,
+            servers.EXAMPLE,
+            per_request=["user"],
+            defaults={"extra/boost": 0},
+            retrieval=serving.Retrieval("memory", query, labels=("click", "like")),
+        )
         publisher.write(path, publisher.freeze(model))
         capture = deltas.Capture(model, publisher.manifest.tables)
         servers.write(model, item_ids(range(250, 500)))  # Evicts most of the first.
@@ -47,7 +61,7 @@ def published(tmp_path_factory):
 @contextlib.contextmanager
 def open_front(published, order=(0, 1), deadline=60.0, **options):
     urls = [f"http://127.0.0.1:{published.shards[index].port}" for index in order]
-    metrics = ServerMetrics()
+    metrics, source = ServerMetrics(), published.source
 
     def metric(name, **labels):
         return metrics.registry.get_sample_value(f"jmemlayer_{name}", labels)
@@ -56,8 +70,9 @@ def open_front(published, order=(0, 1), deadline=60.0, **options):
         Shards(Options(shard_urls=urls, shard_deadline=deadline), metrics)
     ) as shards:
         # The fronts share their compiled programs.
-        front = Front(published.source, shards, replaces=published.front, **options)
-        published.front = front
+        front = Front(source, shards, source.lineage, replaces=published.front, **options)
+        front.take_over()
+        published.front = published.front if options else front
         wait_until(lambda: shards.all_up or order != (0, 1))
         yield front, shards, metric
 
@@ -77,6 +92,27 @@ def test_a_front_holds_no_remote_rows_and_scores_alike(published):
     assert held == {"memory": False, "authors": False, "users": True}
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"tables": ["authors"]}], ids=["on shards", "on the front"]
+)
+def test_a_front_recommends_alike(published, options):
+    with open_front(published, **options) as (front, _, _):
+        for asked in {}, {"exclude": ITEMS[::2], "by": "like"}:
+            expected = published.predictor.recommend(USER, 200, **asked)
+            best = front.recommend(USER, 200, **asked)
+            assert best.ids.tolist() == expected.ids.tolist() and len(best.ids) > 100
+            assert_same(best.outputs, expected.outputs)
+
+
+def test_shards_search_as_the_whole_table_does(published):
+    table, vector = published.predictor.tables["memory"], np.eye(8, dtype=np.float32)[1]
+    whole = table.search(vector, 1024, exclude=ITEMS[::3])
+    skip = np.asarray(table.locate(ITEMS[::3]))
+    with open_front(published) as (_, shards, _):
+        keys = shards.search(published.source.lineage, "memory", vector, 1024, skip)
+    assert keys.tolist() == np.asarray(whole.ids)[np.asarray(whole.found)].tolist()
+
+
 def test_a_shard_that_is_behind_yields_misses(published):
     items = item_ids(range(125, 375))
     old = published.predictor.predict(request(items))["found"]
@@ -86,6 +122,9 @@ def test_a_shard_that_is_behind_yields_misses(published):
         known = np.asarray(front.tables["memory"].locate(items)) >= 0
         outputs = front.predict(request(items))
         lost = sum(metric("shard_misses_total", shard=i, reason="out_of_step") for i in "01")
+        recommended = front.recommend(USER, 1000).ids
+        held = ITEMS[np.asarray(front.tables["memory"].locate(ITEMS)) >= 0]
+    assert sorted(recommended) == sorted(held) and len(held) < 200  # None that was evicted.
     assert_own_rows(items, outputs)
     np.testing.assert_array_equal(outputs["found"], old & known)
     assert lost == (known & ~old).sum() > 100
@@ -103,11 +142,13 @@ def test_a_stalled_shard_costs_a_deadline_and_rejoins(published):
             answers = [front.predict(inputs) for _ in range(40)]
             assert time.monotonic() - start < 40 * 0.5  # Most did not wait for it.
             assert metric("shard_up", shard="1") == 0
+            recommended = front.recommend(USER, 1000).ids
         finally:
             stalled.send_signal(signal.SIGCONT)
         assert_own_rows(ITEMS, answers[0])
         hits = np.any([answer["found"] for answer in answers], axis=0)
         np.testing.assert_array_equal(hits, np.isin(slots, first_shard))
+        assert sorted(recommended) == sorted(ITEMS[hits])
         assert (
             metric("shard_misses_total", shard="1", reason="unreachable")
             >= 40 * (slots >= first_shard.stop).sum()
@@ -119,6 +160,8 @@ def test_shards_in_the_wrong_order_are_not_used(published, caplog):
     with open_front(published, order=(1, 0)) as (front, _, _):
         wait_until(lambda: "it is shard 1/2, not 0/2" in caplog.text)
         assert not front.predict(request(ITEMS))["found"].any()
+        with pytest.raises(Unavailable, match="no shard answered"):
+            front.recommend(USER)
 
 
 def test_shards_of_another_model_are_not_used(published, caplog):
@@ -127,7 +170,7 @@ def test_shards_of_another_model_are_not_used(published, caplog):
         Shards(Options(shard_urls=urls, shard_deadline=60), ServerMetrics())
     ) as shards:
         shards.expect("epoch 1", "memory", published.source.manifest.tables["memory"])
-        wait_until(lambda: "a model that this front has not loaded" in caplog.text)
+        wait_until(lambda: "and this front epoch 1" in caplog.text)
         assert not shards.all_up
 
 
@@ -136,6 +179,8 @@ def test_a_front_on_a_mesh(published):
     inputs = request(ITEMS[:9])
     with open_front(published, mesh=mesh) as (front, _, _):
         assert_same(front.predict(inputs), published.predictor.predict(inputs))
+        best = front.recommend(USER, exclude=ITEMS[:9]).ids
+    assert best.tolist() == published.predictor.recommend(USER, exclude=ITEMS[:9]).ids.tolist()
 
 
 def test_a_shard_is_a_server_like_any_other(published):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from jmemlayer import serving
+from jmemlayer.serving.streaming import versions
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, reserved_port, wait_until
 
@@ -90,6 +91,12 @@ def test_no_request_fails_and_no_row_is_wrong(tmp_path):
             flags = [*TABLES, "--shard", f"{index}/2"]
             return stack.enter_context(Server(run, *flags, port=ports[index]))
 
+        def held():
+            return sum(server.metric("jmemlayer_rolled_back") for server in (front, *shards))
+
+        def version(server, name="ranker"):
+            return server.call("GET", f"/v2/models/{name}")[1]["versions"][0]
+
         def memory():
             return np.array([s.metric("process_resident_memory_bytes") for s in (front, shards[0])])
 
@@ -109,6 +116,13 @@ def test_no_request_fails_and_no_row_is_wrong(tmp_path):
         load.phase(
             lambda: all(s.metric("jmemlayer_snapshot_loads_total") > 1 for s in (front, *shards))
         )
+        versions.rollback(run)
+        load.phase(lambda: held() == 3)
+        assert len({version(front), *(version(shard, "rows") for shard in shards)}) == 1
+        versions.release(run)
+        load.phase(lambda: held() == 0)
+        # Through all three swaps, the front never asked for a state that a shard lacked.
+        assert front.metric("jmemlayer_shard_misses_total", reason="unreachable") == 0
         before = memory()
 
         shards[1].kill()

@@ -65,7 +65,7 @@ def test_tritonclient_reads_each_output_as_it_asked():
     outputs = {"y": np.array([0.1, 2], np.float32), "z": np.array([True, False])}
     wanted = [triton.InferRequestedOutput("z"), triton.InferRequestedOutput("y", binary_data=False)]
     request = read(from_triton({"a": [1]}, True, outputs=wanted, request_id="42"))
-    body, length = protocol.write_response("m", request, outputs, {})
+    body, length = protocol.write_response("m", "1", request, outputs, {})
     result = triton.InferenceServerClient.parse_response_body(body, header_length=int(length))
     response = result.get_response()
     assert (response["id"], response["model_name"]) == ("42", "m")

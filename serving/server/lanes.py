@@ -1,0 +1,100 @@
+"""Which request a worker takes next: none whose client has gone, and none of another size."""
+
+import asyncio
+import collections
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from jmemlayer.serving.server.service import Abandoned
+
+_MEMORY_SECONDS = 10  # For how long a client that gave up bears on the order.
+
+
+@dataclasses.dataclass(eq=False)
+class _Job:
+    work: Callable[[threading.Event], Any]
+    arrived: float
+    result: Future[Any] = dataclasses.field(default_factory=Future)
+    abandoned: threading.Event = dataclasses.field(default_factory=threading.Event)
+
+
+class Lane:
+    """A queue with workers of its own.
+
+    It is first come, first served until clients give up. Dropping their requests is then not
+    enough: the oldest one left is always about to be given up too, and the work on it is lost. So
+    the newest goes first, unless an older one has outlasted those clients and shown its patience.
+    """
+
+    def __init__(self, workers: int) -> None:
+        self._workers = ThreadPoolExecutor(workers, "jmemlayer-infer")
+        self._lock = threading.Lock()
+        self._waiting: collections.deque[_Job] = collections.deque()
+        self._patience, self._hurry_until = 0.0, 0.0
+
+    async def run[T](self, work: Callable[[threading.Event], T], client_gone: Awaitable[Any]) -> T:
+        """What `work` returns. Raises `Abandoned` if the client goes first, and sets its event."""
+        job = _Job(work, time.monotonic())
+        with self._lock:
+            self._waiting.append(job)
+        self._workers.submit(self._work_on_next)
+        result, gone = asyncio.wrap_future(job.result), asyncio.ensure_future(client_gone)
+        try:
+            await asyncio.wait((result, gone), return_when=asyncio.FIRST_COMPLETED)
+            if gone.done():
+                self._drop(job)
+                raise Abandoned
+            return result.result()
+        finally:
+            gone.cancel()
+            result.cancel()
+
+    def close(self) -> None:
+        self._workers.shutdown()
+
+    def _drop(self, job: _Job) -> None:
+        job.abandoned.set()
+        now = time.monotonic()
+        with self._lock:
+            if job in self._waiting:
+                self._waiting.remove(job)
+            if now >= self._hurry_until:
+                self._patience = 0
+            if now - job.arrived >= self._patience / 2:
+                self._patience = max(self._patience, now - job.arrived)
+                self._hurry_until = now + _MEMORY_SECONDS
+
+    def _work_on_next(self) -> None:
+        now = time.monotonic()
+        with self._lock:
+            if not self._waiting:
+                return
+            hurried = now < self._hurry_until
+            if hurried and now - self._waiting[0].arrived < 2 * self._patience:
+                job = self._waiting.pop()
+            else:
+                job = self._waiting.popleft()
+        if job.result.set_running_or_notify_cancel():
+            try:
+                job.result.set_result(job.work(job.abandoned))
+            except Exception as error:
+                job.result.set_exception(error)
+
+
+class Lanes(dict[tuple[str, bool], Lane]):
+    """By a model's name, and whether the request is large."""
+
+    def __init__(self, models: Sequence[str], waits_for_shards: bool) -> None:
+        # More would only contend for the interpreter, unless they are waiting for shards.
+        cores = min(8, max(2, os.cpu_count() or 1))
+        workers = {False: 16, True: cores} if waits_for_shards else {False: cores, True: cores // 2}
+        super().__init__({(name, size): Lane(workers[size]) for name in models for size in workers})
+
+    def close(self) -> None:
+        for lane in self.values():
+            lane.close()

@@ -1,0 +1,75 @@
+"""The order of work, with one worker that is let go by hand, and a clock that is set by hand."""
+
+import asyncio
+import contextlib
+import threading
+import types
+
+import pytest
+
+from jmemlayer.serving.server import lanes
+from jmemlayer.serving.server.service import Abandoned
+
+
+def served(monkeypatch, script):
+    """Runs `(time, name)` pairs: a name's first is its arrival, and a second its client's going."""
+    now, order, free = 0.0, [], threading.Event()
+    monkeypatch.setattr(lanes, "time", types.SimpleNamespace(monotonic=lambda: now))
+
+    async def play(lane):
+        nonlocal now
+        busy, tasks, gone = threading.Event(), {}, {}
+        blocker = lane.run(lambda _: (busy.set(), free.wait()), asyncio.Event().wait())
+        tasks["blocker"] = asyncio.create_task(blocker)
+        await asyncio.to_thread(busy.wait)
+        for at, name in script:
+            now = at
+            if name in tasks:
+                gone[name].set()
+                with pytest.raises(Abandoned):
+                    await tasks.pop(name)
+            else:
+                gone[name] = asyncio.Event()
+                job = lane.run(lambda _, name=name: order.append(name), gone[name].wait())
+                tasks[name] = asyncio.create_task(job)
+                await asyncio.sleep(0)
+        free.set()
+        await asyncio.gather(*tasks.values())
+
+    with contextlib.closing(lanes.Lane(1)) as lane:
+        try:
+            asyncio.run(play(lane))
+        finally:
+            free.set()
+    return "".join(order)
+
+
+@pytest.mark.parametrize(
+    ("script", "order"),
+    [
+        pytest.param([(0, "a"), (1, "b"), (9, "c")], "abc", id="in turn, while nobody gives up"),
+        pytest.param(
+            [(0, "x"), (0.2, "a"), (0.5, "b"), (1, "x"), (1, "c")], "cba", id="then newest first"
+        ),
+        pytest.param(
+            [(0, "a"), (2, "x"), (2.5, "b"), (3, "x"), (3, "c")], "acb", id="but for the patient"
+        ),
+        pytest.param(
+            [(0, "x"), (1, "x"), (20, "a"), (20, "b")], "ab", id="and in turn again later"
+        ),
+    ],
+)
+def test_the_order_of_work(monkeypatch, script, order):
+    assert served(monkeypatch, script) == order
+
+
+def test_work_under_way_is_told_that_its_client_has_gone():
+    started, told = threading.Event(), []
+
+    def work(abandoned):
+        started.set()
+        told.append(abandoned.wait(60))
+
+    with contextlib.closing(lanes.Lane(1)) as lane, pytest.raises(Abandoned):
+        asyncio.run(lane.run(work, asyncio.to_thread(started.wait)))
+    assert told == [True]
