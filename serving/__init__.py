@@ -17,10 +17,14 @@ if TYPE_CHECKING:
     from jmemlayer.serving.streaming.follower import Follower as Follower
     from jmemlayer.serving.streaming.follower import FollowerStats as FollowerStats
     from jmemlayer.serving.streaming.follower import Replica as Replica
+    from jmemlayer.serving.streaming.gate import HeldBackError as HeldBackError
     from jmemlayer.serving.streaming.live import LivePredictor as LivePredictor
     from jmemlayer.serving.streaming.live import Predictor as Predictor
+    from jmemlayer.serving.streaming.row_feed import RowFeed as RowFeed
     from jmemlayer.serving.streaming.snapshots import RunInUseError as RunInUseError
     from jmemlayer.serving.streaming.streamer import Streamer as Streamer
     from jmemlayer.serving.streaming.streamer import StreamerStats as StreamerStats
+    from jmemlayer.serving.streaming.versions import release as release
+    from jmemlayer.serving.streaming.versions import rollback as rollback
 
 __all__, __getattr__, __dir__ = lazy.exports(__name__)

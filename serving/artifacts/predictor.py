@@ -6,7 +6,6 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -20,10 +19,10 @@ from jmemlayer.deltas.patching import Patcher
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving.artifacts import artifact, jax_versions, recommending, tensors
 from jmemlayer.serving.artifacts.defaults import Completer
-from jmemlayer.serving.artifacts.manifest import CANDIDATES, QUERY, Manifest
+from jmemlayer.serving.artifacts.manifest import CANDIDATES, QUERY, Index, Manifest
 from jmemlayer.serving.artifacts.recommending import Recommendations
 from jmemlayer.serving.artifacts.scoring import Programs, check_stages
-from jmemlayer.storage import folders
+from jmemlayer.storage import folders, paths
 from jmemlayer.table.table import Table
 
 if TYPE_CHECKING:
@@ -69,7 +68,11 @@ class BasePredictor:
 
     @classmethod
     def load(
-        cls, path: str | Path, *, implementation: Implementation = "auto", mesh: Mesh | None = None
+        cls,
+        path: str | paths.Location,
+        *,
+        implementation: Implementation = "auto",
+        mesh: Mesh | None = None,
     ) -> Self:
         """Opens what `publish` wrote, or the newest snapshot of a training run.
 
@@ -125,8 +128,7 @@ class BasePredictor:
             exclude: Up to 16,384 IDs to leave out, as text or integers.
             by: The label that ranks. By default, the first.
         """
-        shortlister, index = self._shortlister(), self.manifest.index
-        assert index
+        index, shortlister = self.check_recommends(), self._shortlister()
         size, label = recommending.shortlist_size(k), recommending.label_number(index, by)
         keys, request = recommending.excluded_keys(exclude), self._one_request(inputs)
         query, score = shortlister.query.score(1, False), self._compiled.scoring.score(size, False)
@@ -142,9 +144,15 @@ class BasePredictor:
             (results,) = self._dispatch([(score, arrays)])
         return recommending.best(self.manifest, shortlist, results, label, k)
 
-    def check_recommends(self) -> None:
-        """Raises a `ValueError` that says what to do, unless the model can recommend."""
-        self._shortlister()
+    def check_recommends(self) -> Index:
+        """The manifest's index. If it has none, raises a `ValueError` that says what to do."""
+        if self.manifest.index is None:
+            raise ValueError(
+                f"{self.path} cannot recommend, since it names no query. Publish it with"
+                " retrieval=serving.Retrieval(...); or, if an earlier `jmemlayer train` wrote it,"
+                " resume that run or go on from it with --from."
+            )
+        return self.manifest.index
 
     def complete(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """`inputs` under the manifest's names, with lists padded and defaults filled in."""
@@ -211,21 +219,13 @@ class BasePredictor:
         specs = {path: table.spec for path, table in self.tables.items()}
         return _Compiled(
             (manifest, modules, specs),
-            self._make_programs(scoring),
+            self.programs_type(manifest, scoring, *state),
             shortlister,
             {path: Patcher(spec) for path, spec in specs.items()},
         )
 
-    def _make_programs(self, functions: Sequence[export.Exported]) -> Programs:
-        return self.programs_type(self.manifest, functions, self.parameters, self.tables)
-
     def _shortlister(self) -> recommending.Shortlister:
-        if self._compiled.shortlister is None:
-            raise ValueError(
-                f"{self.path} cannot recommend, since it names no query. Publish it with"
-                " retrieval=serving.Retrieval(...); or, if an earlier `jmemlayer train` wrote it,"
-                " resume that run or go on from it with --from."
-            )
+        assert self._compiled.shortlister
         return self._compiled.shortlister
 
     def _one_request(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:

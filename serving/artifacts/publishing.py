@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -29,7 +28,7 @@ class NonFiniteError(ValueError):
 
 
 def publish(
-    path: str | Path,
+    path: str | paths.Location,
     model: Any,
     score_fn: Callable[[Any, Any], Any],
     example_inputs: Mapping[str, Any],
@@ -46,7 +45,7 @@ def publish(
     Raises `NonFiniteError`, and writes nothing, if a parameter that is kept is NaN or infinite.
 
     Args:
-        path: A folder that is new or empty.
+        path: A folder that is new or empty; or an `s3://` or `gs://` URL.
         model: An NNX module, which is traced in evaluation mode and left as it is; or the variables
             of a Linen one.
         score_fn: `score_fn(model, inputs)` returns an array or a dict of arrays, with a row for
@@ -60,7 +59,7 @@ def publish(
             fills the row. A list of IDs may be short or empty.
         retrieval: Lets the model `recommend`.
     """
-    path = paths.local(path)
+    path = paths.locate(path)
     publisher = Publisher(
         model,
         score_fn,
@@ -143,7 +142,7 @@ class Publisher:
         return Frozen(parameters, tables)
 
     def write(
-        self, path: str | Path, frozen: Frozen, stream: artifact.Stream | None = None
+        self, path: str | paths.Location, frozen: Frozen, stream: artifact.Stream | None = None
     ) -> None:
         """With several processes it is a collective; with one, it suits any thread."""
         arrays = {artifact.parameter_key(i): x for i, x in enumerate(frozen.parameters.values())}

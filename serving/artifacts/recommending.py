@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -131,6 +131,13 @@ def padded_exclusions(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return padded.view(np.uint32), np.arange(len(padded)) < len(keys)
 
 
+def label_scores(manifest: Manifest, outputs: Mapping[str, np.ndarray]) -> np.ndarray:
+    """`[candidates, labels]`, from outputs by name."""
+    assert manifest.index
+    places = map(manifest.ranking, range(len(manifest.index.labels)))
+    return np.stack([np.c_[outputs[name]][:, column] for name, column in places], axis=1)
+
+
 def best(
     manifest: Manifest, shortlist: Shortlist, results: Sequence[Array], label: int, k: int
 ) -> Recommendations:
@@ -138,8 +145,7 @@ def best(
     from jmemlayer.serving.encoding.spelling import as_written
 
     outputs = {t.name: np.asarray(x)[0] for t, x in zip(manifest.outputs, results, strict=True)}
-    name, column = manifest.ranking(label)
-    scores = outputs[name].reshape(len(outputs[name]), -1)[:, column].astype(np.float64)
+    scores = label_scores(manifest, outputs)[:, label].astype(np.float64)
     found = np.flatnonzero(np.asarray(shortlist.found) & ~np.isnan(scores))
     top = found[np.argsort(-scores[found], kind="stable")[:k]]
     ids, spellings = (

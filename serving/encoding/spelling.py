@@ -83,3 +83,8 @@ def as_written(keys: np.ndarray, features: np.ndarray) -> np.ndarray:
         spellings = features[spelled].view(f"S{WORD_BYTES * features.shape[1]}")[:, 0]
         written[spelled] = [text.decode(errors="replace") for text in spellings.tolist()]
     return written
+
+
+def recovered(keys: np.ndarray) -> np.ndarray:
+    """The spellings of keys that were stored without any. A hash is hardly ever a small number."""
+    return np.where((keys > -(2**40)) & (keys < 2**40), b"", UNSPELLED)

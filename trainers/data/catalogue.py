@@ -1,12 +1,13 @@
 """The items or the users of a run: their features as tokens, and when each of them exists."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xxhash
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding import cells, spelling
 from jmemlayer.serving.encoding.features import Feature, Tokens
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.data.id_spaces import IdSpace
@@ -39,7 +40,8 @@ class CatalogueParser:
             with located(records.file, feature.name, records.first_row):
                 tokens = feature.tokenize(cells.as_text(records[feature.name]))
             rows[f"ids{index}"], rows[f"weights{index}"] = tokens
-        return rows | {"keys": self.ids.read(records)}
+        keys, spellings = self.ids.read(records)
+        return rows | {"keys": keys, "spellings": spellings}
 
 
 class Catalogue:
@@ -59,8 +61,11 @@ class Catalogue:
         self._arrays = {name: np.zeros(room + 1, np.int64) for name in _LIFETIME}
         for index, feature in enumerate(features):
             self._arrays[f"ids{index}"], self._arrays[f"weights{index}"] = feature.unknown(room + 1)
+        self._arrays["spellings"] = np.zeros(room + 1, "S1")
         # Sorted keys over their rows. New ones gather in the second until merging is worth it.
         self._indexes = [np.zeros((2, 0), np.int64)] * 2
+        if records and "arrival" in records and "spellings" not in records:
+            records = {**records, "spellings": _recovered_spellings(records["keys"])}
         self.update(records or {})
 
     def __len__(self) -> int:
@@ -77,6 +82,13 @@ class Catalogue:
     @property
     def retirement(self) -> np.ndarray:
         return self._arrays["retirement"][: len(self)]
+
+    @property
+    def spellings(self) -> np.ndarray:
+        return self._arrays["spellings"][: len(self)]
+
+    def has_retired(self, rows: np.ndarray, now: int) -> np.ndarray:
+        return (rows >= 0) & (self._arrays["retirement"][rows] <= now)
 
     def update(self, records: Arrays) -> np.ndarray:
         """Takes parsed records, and returns the rows that are new or changed. The last one wins."""
@@ -99,6 +111,8 @@ class Catalogue:
             if name not in records:
                 continue
             values = records[name][picked]
+            if name == "spellings" and values.itemsize > array.itemsize:
+                self._arrays[name] = array = array.astype(values.dtype)
             changed |= (array[rows] != values).any(axis=tuple(range(1, array.ndim)))
             array[rows] = values
         return rows[changed]
@@ -144,7 +158,8 @@ class Catalogue:
         """A digest of the content, which an unfinished run stores to recognise it."""
         digest = xxhash.xxh3_64(repr(self.features).encode())
         for name, array in self._arrays.items():
-            digest.update(array[: len(self) + (name not in _LIFETIME)].tobytes())
+            if name != "spellings":  # They follow from the keys.
+                digest.update(array[: len(self) + (name not in _LIFETIME)].tobytes())
         return f"{len(self):,} rows, digest {digest.hexdigest()}"
 
     def _add_to_index(self, new: np.ndarray) -> None:
@@ -163,6 +178,18 @@ def last_of_each(keys: np.ndarray) -> np.ndarray:
 def joined(parts: Sequence[Arrays]) -> Arrays:
     """Parsed records, one part after another."""
     return {name: np.concatenate([part[name] for part in parts]) for name in (parts or [{}])[0]}
+
+
+def _recovered_spellings(keys: np.ndarray) -> np.ndarray:
+    """A followed run's checkpoint has none before version 3."""
+    spellings = spelling.recovered(keys)
+    if lost := int((spellings == spelling.UNSPELLED).sum()):
+        logging.getLogger("jmemlayer").warning(
+            "An earlier release saved this run without the text of %s item IDs. Each can be"
+            " recommended once an event or a record of --items names it again.",
+            f"{lost:,}",
+        )
+    return spellings
 
 
 def _merged(index: np.ndarray, new: np.ndarray) -> np.ndarray:

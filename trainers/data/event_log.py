@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
-from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding import cells, spelling
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.files import BATCH_ROWS, connect, literal_path
 
@@ -87,6 +87,7 @@ class EventLog:
             time=rows["time"].to_numpy(),
             user=rows["user"].to_numpy(),
             item=rows["item"].to_numpy(),
+            spellings=spelling.from_arrow(rows["spelling"]),
             labels=np.stack([cells.flags(rows[name]) for name in self._labels], axis=1),
             features={name: rows[stored] for name, stored in self._features.items()},
         )
@@ -142,6 +143,7 @@ class EventLog:
             [(name, pa.int64()) for name in ("time", "user", "item")]
             + [(name, pa.bool_()) for name in self._labels]
             + [(name, pa.string()) for name in self._features.values()]
+            + [("spelling", pa.binary())]
         )
 
     def _write_parsed(self, parts: Iterable[Events]) -> None:
@@ -149,7 +151,7 @@ class EventLog:
         with pq.ParquetWriter(self._parsed, schema, use_dictionary=False) as writer:
             for events in parts:
                 columns = [events.time, events.user, events.item, *events.labels.T]
-                columns += [*events.features.values(), _scramble(events)]
+                columns += [*events.features.values(), events.spellings, _scramble(events)]
                 writer.write_batch(pa.record_batch(columns, schema=schema))
 
     def _write_sorted(self, path: Path) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding import cells, spelling
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.data.id_spaces import IdSpace
 from jmemlayer.trainers.data.records import Records
@@ -14,7 +14,7 @@ from jmemlayer.trainers.data.times import TimeColumn
 from jmemlayer.trainers.errors import located
 from jmemlayer.trainers.labels import Label
 
-_NUMBERS = ("time", "user", "item", "labels")
+_ARRAYS = ("time", "user", "item", "spellings", "labels")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Events:
     time: np.ndarray  # int64[n], microseconds since 1970 in UTC
     user: np.ndarray  # int64[n]
     item: np.ndarray  # int64[n]
+    spellings: np.ndarray  # bytes[n], of the items' IDs
     labels: np.ndarray  # bool[n, labels]
     features: dict[str, pa.Array]
 
@@ -33,34 +34,37 @@ class Events:
     @classmethod
     def empty(cls, labels: int, features: Sequence[str]) -> Events:
         keys, text = np.zeros(0, np.int64), pa.array([], pa.string())
-        return cls(keys, keys, keys, np.zeros((0, labels), bool), dict.fromkeys(features, text))
+        outcomes = np.zeros((0, labels), bool)
+        return cls(keys, keys, keys, np.zeros(0, "S1"), outcomes, dict.fromkeys(features, text))
 
     @classmethod
     def joined(cls, parts: Sequence[Events]) -> Events:
-        numbers = (np.concatenate([getattr(part, name) for part in parts]) for name in _NUMBERS)
+        columns = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
         text = {
             k: pa.concat_arrays([part.features[k] for part in parts]) for k in parts[0].features
         }
-        return cls(**dict(zip(_NUMBERS, numbers, strict=True)), features=text)
+        return cls(**dict(zip(_ARRAYS, columns, strict=True)), features=text)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         """The features are one Arrow record batch, as bytes."""
         text = pa.record_batch(self.features).serialize()
-        numbers = {name: getattr(self, name) for name in _NUMBERS}
-        return numbers | {"features": np.frombuffer(text, np.uint8)}
+        columns = {name: getattr(self, name) for name in _ARRAYS}
+        return columns | {"features": np.frombuffer(text, np.uint8)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray], features: Sequence[str]) -> Events:
         schema = pa.schema([(name, pa.string()) for name in features])
         text = pa.ipc.read_record_batch(pa.py_buffer(arrays["features"]), schema)
-        return cls(**{k: arrays[k] for k in _NUMBERS}, features={k: text[k] for k in features})
+        if "spellings" not in arrays:  # Checkpoints lack them before version 3.
+            arrays = {**arrays, "spellings": spelling.recovered(arrays["item"])}
+        return cls(**{k: arrays[k] for k in _ARRAYS}, features={k: text[k] for k in features})
 
     def __getitem__(self, rows: slice | np.ndarray) -> Events:
         features = {
             name: column[rows] if isinstance(rows, slice) else column.take(rows)
             for name, column in self.features.items()
         }
-        return Events(**{name: getattr(self, name)[rows] for name in _NUMBERS}, features=features)
+        return Events(**{name: getattr(self, name)[rows] for name in _ARRAYS}, features=features)
 
 
 class EventParser:
@@ -75,10 +79,11 @@ class EventParser:
             with located(records.file, label.column, records.first_row):
                 return label.read(records[label.column])
 
+        time, (user, _) = self._time.read(records), self._users.read(records)
         return Events(
-            time=self._time.read(records),
-            user=self._users.read(records),
-            item=self._items.read(records),
+            time,
+            user,
+            *self._items.read(records),
             labels=np.stack([read(label) for label in self._labels], axis=1),
             features={name: cells.as_text(records[name]) for name in features},
         )

@@ -1,12 +1,14 @@
 """Reads one kind of ID, users' or items', from all the files that hold it."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 
 import numpy as np
 
 from jmemlayer.serving.encoding import cells
-from jmemlayer.serving.id_rules import required_ids
+from jmemlayer.serving.encoding.spelling import MAX_ID_BYTES, UNSPELLED, spellings_of
+from jmemlayer.serving.id_rules import Keys, required_ids
 from jmemlayer.trainers.data.records import Records
 from jmemlayer.trainers.errors import BadCellsError, InputError, located
 
@@ -17,7 +19,8 @@ class IdSpace:
     def __init__(self, column: str, has_negative: bool = False, has_unsigned: bool = False) -> None:
         self.column, self.signs = column, (has_negative, has_unsigned)
 
-    def read(self, records: Records) -> np.ndarray:
+    def read(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+        """The keys and their spellings."""
         with located(records.file, self.column, records.first_row):
             parsed = required_ids(records[self.column])
         was_unsigned = self.signs[1]
@@ -32,7 +35,31 @@ class IdSpace:
             message = f"{records.file}: column {self.column!r}: {cause}"
             rows = np.flatnonzero(newcomers)
             raise BadCellsError(message, self.column, rows, f"is refused, since {cause}")
-        return parsed.keys
+        return parsed.keys, self._spell(records, parsed)
+
+    def _spell(self, records: Records, parsed: Keys) -> np.ndarray:
+        return np.zeros(len(records), "S1")  # A user's ID is never given back.
+
+
+class ItemIds(IdSpace):
+    """Also keeps the IDs' text, so that items are recommended as they were written."""
+
+    longest = 0  # In bytes, of the text that was kept.
+    _warned = False
+
+    def _spell(self, records: Records, parsed: Keys) -> np.ndarray:
+        spellings = spellings_of(records[self.column], parsed)
+        lost = spellings == UNSPELLED
+        self.longest = int(np.strings.str_len(spellings[~lost]).max(initial=self.longest))
+        if lost.any() and not self._warned:
+            self._warned = True
+            logging.getLogger("jmemlayer").warning(
+                "%s: column %r: %s is longer than %d bytes, or has a NUL character. Items with such"
+                " IDs are trained on and scored, but never recommended.",
+                *(records.file, self.column),
+                *(cells.shown(records[self.column][int(lost.argmax())].as_py()), MAX_ID_BYTES),
+            )
+        return spellings
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.events import EventParser, Events
 from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
-from jmemlayer.trainers.data.id_spaces import IdSpace, unchanged_on_error
+from jmemlayer.trainers.data.id_spaces import IdSpace, ItemIds, unchanged_on_error
 from jmemlayer.trainers.data.listing import Listing
 from jmemlayer.trainers.data.records import Records, Wanted, among
 from jmemlayer.trainers.data.revising import OpenColumns
@@ -66,7 +66,7 @@ class Reader:
         self._data, self._settings, self._scratch, self._stack = data, settings, scratch, stack
         positions = positions or {}
         self._user_ids = IdSpace(data.user, *positions.get("user_ids", ()))
-        self._item_ids = IdSpace(data.item, *positions.get("item_ids", ()))
+        self._item_ids = ItemIds(data.item, *positions.get("item_ids", ()))
         self._event_parser = EventParser(data, self._user_ids, self._item_ids)
         self._item_parser = CatalogueParser(self._item_ids, data.item_time, data.retire_time)
         self._opening: list[Records] = []
@@ -163,9 +163,9 @@ class Reader:
                 notes += validation.check_overlap(listing.source, column, ids.seen, ids.unlisted)
             notes += listing.notes if listing else []
         sizes = sizing.capacities(counts, settings, bool(user_rows.features), data.follow)
-        return Dataset(
-            dataclasses.replace(schema, capacities=sizes), item_rows, user_rows, tuple(notes)
-        )
+        id_bytes = max(self._id_bytes(), earlier.id_bytes if earlier else 0)
+        schema = dataclasses.replace(schema, capacities=sizes, id_bytes=id_bytes)
+        return Dataset(schema, item_rows, user_rows, tuple(notes))
 
     def read_users(self, served: Sequence[str], earlier: Sequence[Feature]) -> Catalogue:
         """For a followed run that resumes, whose checkpoint has the rest of what `fit` gave."""
@@ -209,12 +209,13 @@ class Reader:
         return joined(list(self.items.sift(taken, parse)))
 
     def revisions(self, schema: Schema) -> Any:
-        """As JSON, the features of the events, and of the items, that new values have changed."""
+        """As JSON, what new values have changed: features, and the room for an item's ID."""
         of_events = self._open_events.revise(schema.event_features, self.events, self._settings)
         of_items = self._open_items.revise(schema.item_features, self.items, self._settings)
         return {
             "events": [dataclasses.asdict(feature) for feature, _ in of_events],
             "items": [(dataclasses.asdict(f), list(values.items())) for f, values in of_items],
+            "id_bytes": self._id_bytes() * (self._item_ids.longest > schema.id_bytes),
         }
 
     def positions(self) -> dict[str, Any]:
@@ -227,6 +228,9 @@ class Reader:
             "user_ids": self._user_ids.signs,
             "item_ids": self._item_ids.signs,
         }
+
+    def _id_bytes(self) -> int:
+        return sizing.id_bytes(self._item_ids.longest, self._data.follow)
 
 
 def _encoding(data: Data, features: Mapping[str, Feature], of_items: Sequence[str]) -> Encoding:

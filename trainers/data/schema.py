@@ -7,6 +7,9 @@ from typing import Any, Self
 import msgspec
 
 from jmemlayer.serving.encoding.features import Encoding, Feature
+from jmemlayer.serving.encoding.spelling import check_id_bytes
+
+USUAL_ID_BYTES = 64  # A followed run starts with this much room, for IDs that it has not yet met.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Schema:
         capacities: The sizes of tables that hold every ID.
         rates: Each label's rate in the first events, strictly between 0 and 1.
         user_features, user_served: The same for users. With no features there is no user tower.
+        id_bytes: The room for the text of an item's ID, with which it is recommended.
     """
 
     encoding: Encoding
@@ -40,6 +44,7 @@ class Schema:
     rates: tuple[float, ...]
     user_features: tuple[Feature, ...] = ()
     user_served: tuple[str, ...] = ()
+    id_bytes: int = 0
 
     @property
     def event_features(self) -> tuple[Feature, ...]:
@@ -85,7 +90,9 @@ class Schema:
             # Version 1 of the checkpoint lacks these two, and its users' file is fitted again.
             tuple(map(Feature.from_json, stored.get("user_features", ()))),
             msgspec.convert(stored.get("user_served", ()), tuple[str, ...]),
+            stored.get("id_bytes", USUAL_ID_BYTES),  # Versions 1 and 2 lack it.
         )
+        check_id_bytes(schema.id_bytes)
         if sum(0 < rate < 1 for rate in schema.rates) != len(schema.encoding.labels):
             raise ValueError("each label needs a rate")
         return schema

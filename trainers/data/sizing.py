@@ -7,10 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jmemlayer.serving.encoding.spelling import WORD_BYTES
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.event_log import EventLog
-from jmemlayer.trainers.data.schema import Capacities, Schema
+from jmemlayer.trainers.data.schema import USUAL_ID_BYTES, Capacities, Schema
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import located
 
@@ -74,6 +75,13 @@ def capacities(counts: Counts, settings: Settings, user_tower: bool, followed: b
         embeddings=settings.embedding_capacity or slots(users + served),
         tower_embeddings=settings.embedding_capacity or slots(room(counts.tower_tokens)),
     )
+
+
+def id_bytes(longest: int, followed: bool) -> int:
+    """The room for items' IDs. A followed run builds its model again when they outgrow it."""
+    if followed:
+        return max(USUAL_ID_BYTES, 2 ** (max(longest, 1) - 1).bit_length())
+    return -(-longest // WORD_BYTES) * WORD_BYTES
 
 
 def slots(ids: int) -> int:

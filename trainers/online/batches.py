@@ -1,6 +1,6 @@
 """The arrays that training steps take: events, beside their turn of the pools."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +13,8 @@ from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.online.cluster import Share
+from jmemlayer.trainers.online.index import IndexBatch
+from jmemlayer.trainers.online.index_batches import index_batch
 from jmemlayer.trainers.online.pool import Pool
 
 # A new item counts as used, so that it can enter a full cache, and may evict an item that is. To
@@ -42,6 +44,7 @@ class StepBatch(NamedTuple):
 
 class Steps(NamedTuple):
     batches: StepBatch  # Stacked; only this process's share.
+    indexed: IndexBatch  # The items that they cache, to index afterwards.
     retired: np.ndarray  # The keys of items to delete afterwards.
     with_events: int  # The steps that have any.
     pool_rows: np.ndarray  # For each step that is not padding, the items that the pool gave.
@@ -98,12 +101,35 @@ class Batcher:
         item_rows, background, user_rows, retired = self._turns(events, places, pooled)
         pool_rows = (item_rows >= 0).sum(axis=1)[:pooled]
         batches = self._lay_out(events, places, item_rows, background, user_rows)
-        return Steps(batches, self._retired_keys(retired, events), with_events, pool_rows)
+        rows, refreshed = item_rows[item_rows >= 0], background[item_rows >= 0] >= 0
+        indexed = index_batch(self.schema, self.items, rows, refreshed, events, self.pool.now)
+        return Steps(batches, indexed, self._retired_keys(retired, events), with_events, pool_rows)
+
+    def to_index(self, swept: TowerBatch) -> IndexBatch:
+        """The items of a batch that `sweep` gave."""
+        rows = self.items.rows_of(np.asarray(swept.ids)[swept.mask])
+        pool, events = np.ones(len(rows), bool), self._no_events()
+        return index_batch(self.schema, self.items, rows, pool, events, self.pool.now)
+
+    def requests(self, events: Events) -> dict[str, Any]:
+        """The inputs with which `events` would be served, a row for each."""
+        schema, encoding = self.schema, self.schema.encoding
+        columns = {feature.name: events.features[feature.name] for feature in schema.event_features}
+        inputs = encoding.encode(columns | {encoding.user: events.user, encoding.item: events.item})
+        for catalogue, served, keys in (
+            (self.items, schema.item_served, events.item),
+            (self.users, schema.user_served, events.user),
+        ):
+            if features := [feature for feature in encoding.features if feature.name in served]:
+                rows = catalogue.rows_of(keys)
+                for feature in features:
+                    ids, weights = catalogue.tokens(feature, rows)
+                    inputs[feature.name] = {"ids": jml.int64(ids), "weights": weights}
+        return inputs
 
     def without_pools(self, events: Events | None = None) -> StepBatch:
         """One step in which the pools are padding. With no events either, it changes nothing."""
-        names = [feature.name for feature in self.schema.event_features]
-        events = events or Events.empty(len(self.schema.encoding.labels), names)
+        events = events or self._no_events()
         places = np.where(np.arange(self.batch_size) < len(events), np.arange(self.batch_size), -1)
         return self._lay_out(events, places[None], *self._no_turns(1))
 
@@ -135,22 +161,10 @@ class Batcher:
             padded[mask] = array
             return padded
 
-        schema, encoding = self.schema, self.schema.encoding
-        columns = {feature.name: mine.features[feature.name] for feature in schema.event_features}
-        columns |= {encoding.user: mine.user, encoding.item: mine.item}
-        inputs = jax.tree.map(stacked, encoding.encode(columns))
-
         def tower(
-            catalogue: Catalogue,
-            served: Sequence[str],
-            keys: np.ndarray,
-            pool: np.ndarray,
-            background: np.ndarray,
+            catalogue: Catalogue, keys: np.ndarray, pool: np.ndarray, background: np.ndarray
         ) -> TowerBatch:
             rows = stacked(catalogue.rows_of(keys))
-            for feature in (feature for feature in encoding.features if feature.name in served):
-                ids, weights = catalogue.tokens(feature, rows)
-                inputs[feature.name] = {"ids": jml.int64(ids), "weights": weights}
             halves = (
                 (stacked(keys), catalogue.keys_at(pool)),
                 (rows, pool),
@@ -159,13 +173,11 @@ class Batcher:
             )
             return _tower_batch(catalogue, *(np.concatenate(pair, axis=1) for pair in halves))
 
-        items = tower(self.items, schema.item_served, mine.item, item_rows, background)
-        users = None
-        if schema.user_features or schema.user_served:
-            users = tower(self.users, schema.user_served, mine.user, user_rows, user_rows >= 0)
-        return StepBatch(
-            inputs, stacked(mine.labels), mask, items, users if schema.user_features else None
-        )
+        items, users = tower(self.items, mine.item, item_rows, background), None
+        if self.schema.user_features:
+            users = tower(self.users, mine.user, user_rows, user_rows >= 0)
+        inputs = jax.tree.map(stacked, self.requests(mine))
+        return StepBatch(inputs, stacked(mine.labels), mask, items, users)
 
     def get_state(self) -> dict[str, np.ndarray]:
         pools = {"items": self.pool, "users": self._user_pool}
@@ -176,6 +188,10 @@ class Batcher:
         for name, pool in (("items", self.pool), ("users", self._user_pool)):
             pool.set_state({key: state[f"{name}.{key}"] for key in pool.get_state()})
         self._credit = int(state["credit"])
+
+    def _no_events(self) -> Events:
+        names = [feature.name for feature in self.schema.event_features]
+        return Events.empty(len(self.schema.encoding.labels), names)
 
     def _no_turns(self, steps: int) -> list[np.ndarray]:
         return [np.full((steps, size), -1) for size in self._turn_sizes]

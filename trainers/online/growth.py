@@ -10,6 +10,7 @@ from jmemlayer.storage import processes
 from jmemlayer.table import allocation
 from jmemlayer.table.geometry import MAX_CAPACITY
 from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.online.index import INDEX, INDEX_SHARE
 from jmemlayer.trainers.online.steps import Trainer
 
 # The rest is for the copies that a checkpoint, a snapshot and a resize each make.
@@ -58,6 +59,8 @@ def share_of_memory(trainer: Trainer, paths: Container[str] | None = None) -> fl
 def larger_capacities(trainer: Trainer, sizes: Mapping[str, int]) -> dict[str, int]:
     """For each table that should grow now, its new capacity. Every process calls it."""
     loads = {path: sizes.get(path, 0) / trainer.capacities[path] for path in trainer.growable}
+    if INDEX in loads:  # It is kept fuller, and so grows when the item cache does.
+        loads[INDEX] *= INDEX_SHARE
     if max(loads.values(), default=0) <= _FULL:
         return {}
     factors = {path: load / _LOAD_AFTER for path, load in loads.items() if load > _NEARLY_FULL}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,13 +15,15 @@ from jax import Array, lax
 from jax.sharding import Mesh
 
 import jmemlayer as jml
+from jmemlayer import serving
 from jmemlayer.kernels import hashing
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.encoding.features import Feature, Tokens
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.schema import Schema
-from jmemlayer.trainers.online import cluster, interface
+from jmemlayer.trainers.online import cluster, interface, probing
 from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
+from jmemlayer.trainers.online.index import INDEX, INDEX_SHARE, IndexBatch, Layout
 from jmemlayer.trainers.online.interface import ModelError, expect_array, explaining
 from jmemlayer.trainers.online.model import Model, Setup, Side, id_tokens
 
@@ -62,6 +65,7 @@ class Harness:
             schema = dataclasses.replace(schema, user_features=())
         self.schema, self.settings, self.mesh = schema, settings, mesh
         self._class, self._variant, self.name = model_class, variant, model_class.__name__
+        self._layout = Layout.of(schema)
 
     def with_schema(self, schema: Schema) -> Harness:
         return Harness(self._class, schema, self.settings, self.mesh, self._variant)
@@ -90,8 +94,15 @@ class Harness:
             model.user_memory = memory(capacities.user_memory)
         if self.mesh:
             cluster.shard_tables(model, self.mesh)
+        model.item_index = jml.MemoryLayer(
+            settings.capacity or round(INDEX_SHARE * capacities.item_memory),
+            self._index_width(model),
+            num_features=self._layout.width,
+            dtype="int8",
+            mesh=self.mesh,
+        )
         unset = {id(each) for each in embeddings if settings.embedding_capacity is None}
-        caches = {"user_memory"} if settings.capacity else {"user_memory", "item_memory"}
+        caches = {"user_memory"} if settings.capacity else {"user_memory", "item_memory", INDEX}
         layers = table_layers(model).items()
         return model, [path for path, layer in layers if path in caches or id(layer) in unset]
 
@@ -109,6 +120,42 @@ class Harness:
         """The function that a predictor runs."""
         logits, found = self.serve(model, inputs)
         return {"scores": jax.nn.sigmoid(logits), "found": found}
+
+    @property
+    def retrieval(self) -> serving.Retrieval:
+        """How a predictor recommends."""
+        labels, id_bytes = self.schema.encoding.labels, self.schema.id_bytes
+        return serving.Retrieval(INDEX, self.query, self._candidates, labels, id_bytes)
+
+    def query(self, model: Model, inputs: Mapping[str, Any]) -> Array:
+        """One request's vector for each label, `[1, labels, width]`."""
+        encoding, width = self.schema.encoding, model.item_index.spec.dim
+        cached = (
+            model.user_memory.read(inputs[encoding.user]) if self.schema.user_features else None
+        )
+        user = self._side("user", inputs, cached and cached[:2])
+        queries, shape = (
+            self._searching(model, "search_queries", user),
+            (1, len(encoding.labels), width),
+        )
+        if getattr(queries, "shape", None) == (1, width):
+            queries = jnp.broadcast_to(queries[:, None], shape)
+        meaning = f"Its width is that of search_vectors, and [1, {width}] would suit every label."
+        return expect_array(f"{self.name}.search_queries", queries, shape, meaning)
+
+    def index(self, model: Model, batch: IndexBatch, mask: Array) -> None:
+        """Caches the vectors of items whose rows are cached, as the model would be served."""
+        ids, given = jml.int64(batch.ids), jml.int64(batch.features)
+        features = self._layout.merged(given, batch.certain, model.item_index.read(ids).features)
+        cached = model.item_memory.read(self._item_keys(ids))
+        item = self._side("item", self._candidates(ids, features), cached[:2])
+        vectors = self._searching(model, "search_vectors", item)
+
+        @jml.committing
+        def write(index: jml.MemoryLayer) -> None:
+            index.write(ids, vectors, features, mask=mask & cached.found, background=batch.pool)
+
+        write(model.item_index)
 
     def serve(self, model: Model, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
         """Logits and `found`, from the caches alone. No tower runs."""
@@ -138,7 +185,10 @@ class Harness:
         size, labels = batch.labels.shape
         item = self.cache(model, "item", batch.items, size)
         user = batch.users and self.cache(model, "user", batch.users, size)
-        sides = self._sides(batch.inputs, item, user, batch.mask)
+        sides = (
+            self._side("user", batch.inputs, user, batch.mask),
+            self._side("item", batch.inputs, item, batch.mask),
+        )
         with explaining(f"{self.name}.loss"):
             result = model.loss(*sides, batch.labels.astype(jnp.float32), key)
         meaning = "It returns (the loss of each event, the logits); do not sum over events."
@@ -168,6 +218,33 @@ class Harness:
     def retire(self, model: Model, ids: jml.Int64, mask: Array) -> None:
         if not self._variant.hashed:  # Other items may share the row.
             model.item_memory.delete(ids, mask=mask)
+        model.item_index.delete(ids, mask=mask)
+
+    def _candidates(self, ids: jml.Int64, features: jml.Int64) -> dict[str, Any]:
+        return {self.schema.encoding.item: ids, **self._layout.tokens(features)}
+
+    def _searching(self, model: Model, method: str, side: Side) -> Any:
+        """Runs `search_vectors` or `search_queries`: the model's own, or else the default."""
+        if interface.defines(self._class, method):
+            with explaining(f"{self.name}.{method}"), _evaluating(model):
+                return getattr(model, method)(side)
+        logits = functools.partial(self._checked_logits, model)
+        return getattr(probing, method)(logits, self.schema.encoding, side)
+
+    def _index_width(self, model: Model) -> int:
+        encoding, dim = self.schema.encoding, self.settings.dim
+        if not interface.defines(self._class, "search_vectors"):
+            return dim + len(encoding.labels)
+        graph, state = nnx.split(model)
+
+        def width(state: nnx.State) -> Array:
+            item = probing.unknown(encoding.always_on, jnp.zeros((2, dim)), found=True)
+            vectors = self._searching(nnx.merge(graph, state), "search_vectors", item)
+            shape = 2, getattr(vectors, "shape", [dim])[-1]
+            meaning = "That is a row of any width for each item."
+            return expect_array(f"{self.name}.search_vectors", vectors, shape, meaning)
+
+        return jax.eval_shape(width, state).shape[1]
 
     def _tower(self, model: Model, role: Role, tokens: Tokens) -> Array:
         features = self.schema.item_features if role == "item" else self.schema.user_features
@@ -187,30 +264,27 @@ class Harness:
         return expect_array(f"{self.name}.{method}", rows, shape, meaning)
 
     def _logits(self, model: Model, inputs: Mapping[str, Any], item: Any, user: Any) -> Array:
-        sides = self._sides(inputs, item, user)
+        sides = self._side("user", inputs, user), self._side("item", inputs, item)
+        return self._checked_logits(model, *sides)
+
+    def _checked_logits(self, model: Model, user: Side, item: Side) -> Array:
         with explaining(f"{self.name}.logits", _ONE_USER), _evaluating(model):
-            logits = model.logits(*sides)
-        shape = item[0].shape[0], len(self.schema.encoding.labels)
+            logits = model.logits(user, item)
+        shape = item.rows.shape[0], len(self.schema.encoding.labels)
         meaning = "That is a row for each item and a column for each label, even if there is one."
         return expect_array(f"{self.name}.logits", logits, shape, meaning)
 
-    def _sides(
-        self, inputs: Mapping[str, Any], item: Any, user: Any, mask: Array | None = None
-    ) -> tuple[Side, Side]:
-        """`item` and `user` are a cache's rows and `found`. `user` is None if it has no cache."""
-
-        def side(role: Role, ids: jml.Int64, features: Sequence[Feature], cached: Any) -> Side:
-            size = ids.shape[0]
-            nothing = jnp.zeros((size, self.settings.dim), jnp.float32), jnp.zeros(size, bool)
-            token = id_tokens(role, ids[:, None], jnp.ones((size, 1), jnp.float32))
-            columns = {feature.name: _masked(inputs[feature.name], mask) for feature in features}
-            return Side(_masked(token, mask), columns, *(cached or nothing))
-
+    def _side(
+        self, role: Role, inputs: Mapping[str, Any], cached: Any, mask: Array | None = None
+    ) -> Side:
+        """`cached` is a cache's rows and `found`, or None for users who have no cache."""
         encoding = self.schema.encoding
-        return (
-            side("user", inputs[encoding.user], encoding.context, user),
-            side("item", inputs[encoding.item], encoding.always_on, item),
-        )
+        ids = inputs[getattr(encoding, role)]
+        size, features = ids.shape[0], encoding.context if role == "user" else encoding.always_on
+        nothing = jnp.zeros((size, self.settings.dim), jnp.float32), jnp.zeros(size, bool)
+        token = id_tokens(role, ids[:, None], jnp.ones((size, 1), jnp.float32))
+        columns = {feature.name: _masked(inputs[feature.name], mask) for feature in features}
+        return Side(_masked(token, mask), columns, *(cached or nothing))
 
     def _item_keys(self, ids: jml.Int64) -> jml.Int64:
         if not self._variant.hashed:

@@ -20,10 +20,13 @@ _SIGNATURES = {
     "embed_items": ("features",),
     "embed_users": ("features",),
     "logits": ("user", "item"),
+    "search_vectors": ("item",),
+    "search_queries": ("user",),
     "loss": ("user", "item", "labels", "key"),
     "optimizer": ("settings",),
 }
 _REQUIRED = ("__init__", "embed_items", "logits")
+_SEARCH = ("search_vectors", "search_queries")  # Both or neither.
 _LIBRARIES = {"jmemlayer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
 
@@ -62,9 +65,10 @@ def check_class(model: Any) -> None:
             f"{name} must be a subclass of jmemlayer.trainers.Model, as in `class {name}(Model):`."
             " It can hold any NNX module, and a Linen one through flax.nnx.bridge.ToNNX."
         )
+    searches = any(defines(model, method) for method in _SEARCH)
     for method, parameters in _SIGNATURES.items():
         wanted = f"`def {method}(self, {', '.join(parameters)}):`"
-        if method in _REQUIRED and not defines(model, method):
+        if method in _REQUIRED + _SEARCH * searches and not defines(model, method):
             raise ModelError(f"{model.__name__} lacks a method: add {wanted}")
         try:
             inspect.signature(getattr(model, method)).bind(None, *parameters)
@@ -73,7 +77,7 @@ def check_class(model: Any) -> None:
 
 
 def check_instance(model: Model) -> None:
-    for name in ("item_memory", "user_memory", *_SIGNATURES):
+    for name in ("item_memory", "user_memory", "item_index", *_SIGNATURES):
         if name in vars(model):
             raise ModelError(
                 f"{type(model).__name__} sets self.{name}, a name that the system uses: rename it."

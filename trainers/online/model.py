@@ -88,13 +88,15 @@ class Model(nnx.Module):
     """The base class of a model for `train` and `compare`.
 
     A subclass has `__init__(self, setup: Setup, rngs: nnx.Rngs)`, `embed_items` and `logits`. The
-    other methods are optional. The system adds the caches, as the attributes `item_memory` and
-    `user_memory`, and turns off dropout and batch statistics for whatever is cached or served.
+    other methods are optional. The system adds the caches, as the attributes `item_memory`,
+    `user_memory` and `item_index`, and turns off dropout and batch statistics for whatever is
+    cached or served.
     """
 
     if TYPE_CHECKING:
         item_memory: jml.MemoryLayer
         user_memory: jml.MemoryLayer
+        item_index: jml.MemoryLayer
 
     def embed_items(self, features: Mapping[str, Tokens]) -> Array:
         """The item tower. Its output is cached, so it never runs in serving.
@@ -122,6 +124,22 @@ class Model(nnx.Module):
         Returns:
             `[n, labels]`, before the sigmoid. A row must not depend on the other items.
         """
+        raise NotImplementedError
+
+    def search_vectors(self, item: Side) -> Array:
+        """The vectors that `recommend` searches for its shortlist, which `logits` then ranks.
+
+        Define it together with `search_queries`, so that their inner product orders a user's items
+        roughly as `logits` does. Without the two, the system derives them from `logits`, and the
+        shortlist follows a user's taste only as far as `item.rows` can tell it.
+
+        Returns:
+            `[n, width]`, of any width. It is cached when the item's row is.
+        """
+        raise NotImplementedError
+
+    def search_queries(self, user: Side) -> Array:
+        """For one user, `[1, width]`; or `[1, labels, width]`, with a query for each label."""
         raise NotImplementedError
 
     def loss(self, user: Side, item: Side, labels: Array, key: Array) -> tuple[Array, Array]:

@@ -20,11 +20,13 @@ from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.online import cluster
 from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.online.harness import Harness, Role
+from jmemlayer.trainers.online.index import INDEX, IndexBatch, Layout
 from jmemlayer.trainers.online.interface import explaining
 from jmemlayer.trainers.online.metrics import Predictions
 from jmemlayer.trainers.online.model import Model
 
 _RETIRED_PER_CALL = 1024
+_INDEXED_PER_CALL = 4096
 _DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
 Paths = tuple[str, ...]
 
@@ -62,6 +64,8 @@ class Trainer:
             optimizer = self._optimizer.init(nnx.state(model, nnx.Param))
         self.streamed: Paths = ()  # The tables whose changes `take_changes` returns.
         self._changes: list[Any] = []
+        # A live step has a batch of events and a turn of the pool.
+        self._indexed_per_call = 2 * harness.settings.batch_size if live else _INDEXED_PER_CALL
         gathered = (nnx.state(model, nnx.Param), jnp.int32(0)) if live else None
         self._hold(
             model, optimizer, jnp.zeros((), jnp.uint32), jax.tree.map(jnp.zeros_like, gathered)
@@ -109,6 +113,7 @@ class Trainer:
         jit = functools.partial(jax.jit, donate_argnums=0, static_argnums=1, out_shardings=layouts)
         self._steps, self._retire = jit(self._scan), jit(self._delete)
         self._refresh = jit(self._pool_step, static_argnums=(1, 2))
+        self._index = jit(self._index_step)
 
     @property
     def model(self) -> Model:
@@ -128,6 +133,7 @@ class Trainer:
     def compile(self, dummy: StepBatch, retiring: bool) -> None:
         """Compiles for batches like `dummy`, by running it."""
         self.train(dummy)
+        self._index_some(IndexBatch.empty(Layout.of(self.harness.schema)))
         if retiring:
             self._retire_some(np.zeros(0, np.int64))
 
@@ -139,10 +145,24 @@ class Trainer:
         """Caches a tower's output, with no loss. Returns the IDs that each table lost."""
         return self._call(self._refresh, role, batch)
 
+    def index(self, batch: IndexBatch) -> None:
+        """Caches the vectors by which these items are recommended. Their rows come first."""
+        size = self._indexed_per_call
+        for start in range(0, len(batch.ids), size):
+            self._index_some(IndexBatch(*(array[start : start + size] for array in batch)))
+
     def retire(self, items: np.ndarray) -> None:
-        """Deletes these keys from the item cache."""
+        """Deletes these keys from the item cache and the index."""
         for start in range(0, len(items), _RETIRED_PER_CALL):
             self._retire_some(items[start : start + _RETIRED_PER_CALL])
+
+    def _index_some(self, batch: IndexBatch) -> None:
+        count, size = len(batch.ids), self._indexed_per_call
+        ids, features, *flags = (
+            np.concatenate([x, np.zeros((size - count, *x.shape[1:]), x.dtype)]) for x in batch
+        )
+        padded = IndexBatch(jml.int64(ids), jml.int64(features), *flags)
+        self._call(self._index, padded, np.arange(size) < count)
 
     def _retire_some(self, items: np.ndarray) -> None:
         padded = jml.int64(np.pad(items, (0, _RETIRED_PER_CALL - len(items))))
@@ -212,6 +232,14 @@ class Trainer:
             jml.committing(self.harness.cache)(model, role, batch)
         return state._replace(model=nnx.state(model)), (_lost(model), changes)
 
+    def _index_step(
+        self, state: TrainState, tables: Paths, batch: IndexBatch, mask: Array
+    ) -> tuple[TrainState, Any]:
+        model = nnx.merge(self._graph, state.model)
+        with deltas.collect(model, tables) as changes:
+            self.harness.index(model, batch, mask)
+        return state._replace(model=nnx.state(model)), (None, changes)
+
     def _delete(
         self, state: TrainState, tables: Paths, ids: jml.Int64, mask: Array
     ) -> tuple[TrainState, Any]:
@@ -233,4 +261,7 @@ def _where(condition: Array, chosen: Any, other: Any) -> Any:
 
 
 def _lost(model: Model) -> dict[str, Any]:
-    return {name: m.evictions + m.refusals for name, m in jml.metrics(model).items()}
+    """The index is left out: it fills when the item cache does, and has the same cure."""
+    return {
+        name: m.evictions + m.refusals for name, m in jml.metrics(model).items() if name != INDEX
+    }

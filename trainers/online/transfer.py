@@ -5,13 +5,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.table.geometry import Geometry
+from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.online.index import INDEX, Layout
 from jmemlayer.trainers.online.steps import Trainer
 
 _GATHERED = "gathered"  # Only a live trainer has these, and it can do without.
+# The index is derived, so it may be absent or of another shape, and is no reason to refuse a state.
+_OPTIONAL = _GATHERED, f"model.{INDEX}."
+_VECTORS, _FEATURES = (f"model.{INDEX}.arrays.{column}.value" for column in ("rows", "features"))
 
 
 class Origin(NamedTuple):
@@ -20,6 +26,7 @@ class Origin(NamedTuple):
     geometries: Mapping[str, Geometry]  # Of the tables, by path.
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[Mapping[str, jax.ShapeDtypeStruct]], Mapping[str, jax.Array]]
+    schema: Schema | None = None
 
 
 def origin_of(trainer: Trainer) -> Origin:
@@ -28,14 +35,15 @@ def origin_of(trainer: Trainer) -> Origin:
         {path: layer.spec.geometry for path, layer in layers},
         {name: array.shape for name, array in arrays.items()},
         lambda wanted: {name: arrays[name] for name in wanted},
+        trainer.harness.schema,
     )
 
 
 def restore(trainer: Trainer, origin: Origin) -> None:
     """Takes the whole state, onto the trainer's devices. Tables get their earlier capacities."""
-    trainer.reshape_tables(origin.geometries)
+    trainer.reshape_tables(_geometries(origin))
     known = named(trainer.state).keys()
-    gone = [name for name in origin.shapes if name not in known and not name.startswith(_GATHERED)]
+    gone = [name for name in origin.shapes if name not in known and not name.startswith(_OPTIONAL)]
     if differing := _differing(trainer, origin) + gone:
         raise InputError(
             f"the model's variables are not those of the run's checkpoint: {_shown(differing)}."
@@ -46,7 +54,7 @@ def restore(trainer: Trainer, origin: Origin) -> None:
 
 def hand_down(trainer: Trainer, origin: Origin) -> list[str]:
     """`restore` for a model that may have other columns. Returns notes on what starts afresh."""
-    trainer.reshape_tables(origin.geometries)
+    trainer.reshape_tables(_geometries(origin))
     fresh = _differing(trainer, origin)
     for path in origin.geometries:
         if any(name.startswith(_arrays_of(path)) for name in fresh):
@@ -77,13 +85,19 @@ def named(state: Any) -> dict[str, Any]:
     }
 
 
+def _geometries(origin: Origin) -> Mapping[str, Geometry]:
+    """A checkpoint has no index before version 3. The new one needs room for all that is cached."""
+    cache = origin.geometries.get("item_memory")
+    return {INDEX: cache, **origin.geometries} if cache else origin.geometries
+
+
 def _differing(trainer: Trainer, origin: Origin) -> list[str]:
     """The trainer's arrays that `origin` lacks, or has in another shape."""
     tables, differing = tuple(map(_arrays_of, trainer.capacities)), []
     for name, array in named(trainer.state).items():
         first = int(name.startswith(tables))  # The padding of a table's shards may differ.
         if name not in origin.shapes or origin.shapes[name][first:] != array.shape[first:]:
-            differing += [name] if array.size and not name.startswith(_GATHERED) else []
+            differing += [name] if array.size and not name.startswith(_OPTIONAL) else []
     return differing
 
 
@@ -96,14 +110,34 @@ def _read(trainer: Trainer, origin: Origin, chosen: Callable[[str], bool]) -> No
         for name, array in arrays.items()
         if chosen(name)
     }
+    if _VECTORS in wanted and origin.shapes[_VECTORS][1:] != wanted[_VECTORS].shape[1:]:
+        del wanted[_VECTORS]  # The items stay, and get their new vectors as they are cached again.
+    sources, features = _feature_sources(trainer, origin), wanted.get(_FEATURES)
+    if features and sources is not None:
+        wanted[_FEATURES] = features.update(
+            shape=(features.shape[0], *origin.shapes[_FEATURES][1:])
+        )
     arrays |= wanted
     del leaves, trainer.state  # Frees the empty tables.
     arrays |= origin.read(wanted)
+    if features and sources is not None:
+        rearrange = jax.jit(
+            lambda old: jnp.where((sources >= 0)[:, None], old[:, sources], 0),
+            out_shardings=features.sharding,
+        )
+        arrays[_FEATURES] = rearrange(arrays[_FEATURES])
     restored = [
         jax.random.wrap_key_data(array, impl=generator) if generator else array
         for array, generator in zip(arrays.values(), generators, strict=True)
     ]
     trainer.state = jax.tree.unflatten(structure, restored)
+
+
+def _feature_sources(trainer: Trainer, origin: Origin) -> Any:
+    """Where each of the index's features was, if columns or the room for IDs have changed."""
+    layout = Layout.of(trainer.harness.schema)
+    earlier = Layout.of(origin.schema) if origin.schema else layout
+    return None if earlier == layout else layout.sources(earlier)
 
 
 def _arrays_of(path: str) -> str:

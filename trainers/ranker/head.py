@@ -10,6 +10,7 @@ from jax import Array, lax
 from jmemlayer.trainers import Schema
 
 HIDDEN = 64
+_ITEM_SPREAD = 0.2  # About the size of the elements of an item's vector.
 
 
 class Embedded(NamedTuple):
@@ -66,6 +67,25 @@ class Head(nnx.Module):
         item_logits, v = self._fuse(item, self.unknown_item[...], self.cached_logits[1])
         deep = self.output(nnx.relu(self.user(u) + self.item(v)))
         return self.bias[...] + user_logits + item_logits + (u * v) @ self.dot[...] + deep
+
+    def search_vectors(self, item: Embedded) -> Array:
+        """An item's logits for a user who has no taste, and then its vector."""
+        logits, v = self._fuse(item, self.unknown_item[...], self.cached_logits[1])
+        deep = self.output(nnx.relu(self.user(jnp.zeros_like(v[:1])) + self.item(v)))
+        return jnp.hstack([logits + deep, v])
+
+    def search_queries(self, user: Embedded) -> Array:
+        """For each label, what picks that label's logit and adds this user's taste.
+
+        It is exact but for the MLP, in which a unit counts by how likely an item is to find it on.
+        """
+        _, u = self._fuse(user, self.unknown_user[...], self.cached_logits[0])
+        weights = self.item.kernel[...]
+        spread = _ITEM_SPREAD * jnp.linalg.norm(weights, axis=0) + 1e-6
+        on, on_anyway = (nnx.sigmoid(self.user(x) / spread) for x in (u, jnp.zeros_like(u)))
+        deep = jnp.einsum("dh,nh,hl->nld", weights, on - on_anyway, self.output.kernel[...])
+        taste = u[:, None] * self.dot[...].T + deep
+        return jnp.concatenate([jnp.eye(self.bias.shape[0])[None], taste], axis=-1)
 
     def frozen_but_for_stand_ins(self) -> Head:
         graph, stand_ins, *others = nnx.split(self, StandIn, ...)

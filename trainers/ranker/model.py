@@ -56,6 +56,12 @@ class Ranker(Model):
     def logits(self, user: Side, item: Side) -> Array:
         return self.head(*self._embedded(user, item))
 
+    def search_vectors(self, item: Side) -> Array:
+        return self.head.search_vectors(self._embed(item, item.id))
+
+    def search_queries(self, user: Side) -> Array:
+        return self.head.search_queries(self._embed(user, user.id))
+
     def loss(self, user: Side, item: Side, labels: Array, key: Array) -> tuple[Array, Array]:
         """Training never meets a cache miss, nor a request that leaves a column out.
 
@@ -69,14 +75,14 @@ class Ranker(Model):
         return (hit + _MISS_LOSS_WEIGHT * miss).sum(axis=1), logits
 
     def _embedded(self, user: Side, item: Side) -> tuple[Embedded, Embedded]:
-        def embed(side: Side, identity: Tokens) -> Embedded:
-            columns = [identity, *side.features.values()]
-            rows = embed_columns(self.embeddings, columns)
-            known = jnp.stack([column["weights"].any(axis=1) for column in columns], axis=1)
-            return Embedded(side.rows, rows[:, 0], rows[:, 1:], known)
-
         if_found: Tokens = {**item.id, "weights": item.id["weights"] * item.found[:, None]}
-        return embed(user, user.id), embed(item, if_found)
+        return self._embed(user, user.id), self._embed(item, if_found)
+
+    def _embed(self, side: Side, identity: Tokens) -> Embedded:
+        columns = [identity, *side.features.values()]
+        rows = embed_columns(self.embeddings, columns)
+        known = jnp.stack([column["weights"].any(axis=1) for column in columns], axis=1)
+        return Embedded(side.rows, rows[:, 0], rows[:, 1:], known)
 
 
 def _miss(user: Embedded, item: Embedded, key: Array) -> tuple[Embedded, Embedded]:
