@@ -54,14 +54,21 @@ def overload(port, inputs, seconds, patience=0.25, times=2):
     async def measure():
         async with _sender(port) as send:
             rate = await _full_rate(send, message, seconds / 2)
-            start, sent = time.perf_counter(), []
+            start, sent, answered = time.perf_counter(), set(), []
+
+            async def ask():
+                if (await send(message, patience))[0] == 200:
+                    answered.append(time.perf_counter() - start)
+
             for at in np.arange(0, seconds, 1 / (times * rate)):
                 await asyncio.sleep(start + at - time.perf_counter())
-                sent.append(asyncio.create_task(send(message, patience)))
-            statuses = [status for status, _ in await asyncio.gather(*sent)]
+                sent.add(asyncio.create_task(ask()))
+            await asyncio.gather(*sent)
+            # The queue has built up by the second half.
+            steady = sum(seconds / 2 <= at < seconds for at in answered)
             return {
                 "full_rate": rate,
-                "answered_a_second": statuses.count(200) / (time.perf_counter() - start),
+                "answered_a_second": steady / (seconds / 2),
                 "seconds_to_recover": (await send(message))[1],
             }
 

@@ -9,6 +9,8 @@ second, and streams them. The server, the client and that trainer share the mach
 - Latency is the client's, one request at a time, with each request's serialisation.
 - Throughput is that of four clients. "tower" has no cache: it reads each item's features from a
   table and runs a 128-1024-512-dim MLP on them, for every request.
+- Recommending asks for the top 100 of 1M items at dim 64, less 100 that are excluded.
+- Under pressure, the clients are those of `pressure.py`, and no deltas are applied.
 """
 
 import contextlib
@@ -22,6 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pressure
 import pytest
 from flax import nnx
 
@@ -30,27 +33,32 @@ from jmemlayer import serving
 from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.data.schema import Capacities, Schema
 from jmemlayer.trainers.ranker.head import Embedded, Head
-from support.servers import Server, infer
+from support.servers import Server, front_and_shards, infer
 
 CAPACITY = int(os.environ.get("JMEMLAYER_CAPACITY", "1000000"))
 SECONDS = float(os.environ.get("JMEMLAYER_SECONDS", "10"))  # Of latency; half as long a throughput.
 CANDIDATES, USERS, AUTHORS, FEATURES, CLIENTS = 1000, 10_000, 10_000, 128, 4
 WRITTEN, WRITE_SECONDS = 1000, 0.1
 ENCODING = Encoding("user", "item", always_on=(Feature("author"),), labels=("click", "like"))
-ITEMS = np.random.default_rng(0).integers(2**62, size=CAPACITY * 3 // 4)
+SALT = np.array([ENCODING.always_on[0].salt]).view(np.uint32)
+CATALOGUE = np.random.default_rng(0).integers(2**62, size=CAPACITY)  # What is recommended from.
+ITEMS = CATALOGUE[: CAPACITY * 3 // 4]
+LAYOUTS = pytest.mark.parametrize("sharded", [False, True], ids=["alone", "sharded"])
 
 
 class Model(nnx.Module):
-    def __init__(self, dim, cached):
+    def __init__(self, dim, cached, items=ITEMS):
         rngs, width = nnx.Rngs(0), len(ENCODING.labels) + dim
-        self.memory = jml.MemoryLayer(CAPACITY, dim if cached else FEATURES, dtype=jnp.bfloat16)
+        self.memory = jml.MemoryLayer(
+            len(items) * 4 // 3, dim if cached else FEATURES, dtype=jnp.bfloat16
+        )
         self.embeddings = jml.HashEmbedding(2 * (USERS + AUTHORS), width)
         self.head = Head(dim, Schema(ENCODING, (), (), Capacities(0, 0, 0, 0), (0.3, 0.1)), rngs)
         sizes = [FEATURES, 1024, 512, dim] * (not cached)
         self.tower = nnx.List(nnx.Linear(a, b, rngs=rngs) for a, b in itertools.pairwise(sizes))
         authors, _ = ENCODING.always_on[0].tokenize(np.arange(AUTHORS))
         fill(self.embeddings, np.append(np.arange(USERS), authors))
-        fill(self.memory, ITEMS)
+        fill(self.memory, items)
 
 
 def fill(layer, ids):
@@ -79,6 +87,21 @@ def score(model, inputs):
     return {"scores": jax.nn.sigmoid(logits), "found": item.found}
 
 
+def query(model, inputs):
+    return model.embeddings(inputs["user"])[:, len(ENCODING.labels) :]
+
+
+def candidates(ids, _):
+    author = jml.Int64(ids.words[:, None] % np.uint32([AUTHORS, 1]) ^ SALT)
+    return {"item": ids, "author": {"ids": author, "weights": jnp.ones(author.shape)}}
+
+
+@contextlib.contextmanager
+def started(run, sharded):
+    with front_and_shards(run) if sharded else Server(run) as servers:
+        yield servers[0] if sharded else servers
+
+
 def make_request(rng, candidates=CANDIDATES):
     items = ITEMS[rng.integers(len(ITEMS), size=candidates)]
     return {"user": rng.integers(USERS, size=1), "item": items, "author": items % AUTHORS}
@@ -90,7 +113,7 @@ def step(layer, ids, rows):
 
 
 @contextlib.contextmanager
-def served(run, dim, cached):
+def served(run, dim, cached, recommends=False, sharded=False):
     """A server that is ready, and whose rows are being rewritten."""
     rng, stopped = np.random.default_rng(0), threading.Event()
 
@@ -102,8 +125,8 @@ def served(run, dim, cached):
         while not stopped.wait(WRITE_SECONDS - time.monotonic() % WRITE_SECONDS):
             write()
 
-    with Server(run) as server, ThreadPoolExecutor(1) as trainer:
-        model = Model(dim, cached)
+    with started(run, sharded) as server, ThreadPoolExecutor(1) as trainer:
+        model = Model(dim, cached, CATALOGUE if recommends else ITEMS)
         rows = jnp.asarray(rng.normal(size=(WRITTEN, model.memory.spec.dim)) / 10, jnp.float32)
         streamer = serving.Streamer(
             run,
@@ -112,6 +135,7 @@ def served(run, dim, cached):
             ENCODING.encode(make_request(rng)),
             per_request=ENCODING.per_request,
             encoding=ENCODING,
+            retrieval=serving.Retrieval("memory", query, candidates) if recommends else None,
             snapshot_interval=3600,
         )
         write()
@@ -165,4 +189,53 @@ def test_serve(benchmark, tmp_path, dim):
     with served(tmp_path / "tower", dim, cached=False) as server:
         figures["tower_requests_a_second"] = throughput(server)
     figures["times_the_tower"] = figures["requests_a_second"] / figures["tower_requests_a_second"]
-    print(f"\ndim {dim}:", ", ".join(f"{name} {value:,.2f}" for name, value in figures.items()))
+    show(f"dim {dim}", figures)
+
+
+@LAYOUTS
+def test_recommend(benchmark, tmp_path, sharded):
+    def latencies(seconds):
+        taken, end = [], time.perf_counter() + seconds
+        with server.client() as client:
+            while time.perf_counter() < end:
+                request = {"user": rng.integers(USERS, size=1), "k": [100]}
+                request["exclude"] = make_request(rng, 100)["item"]
+                start = time.perf_counter()
+                found = infer(client, request, model="recommend")["found"]
+                taken.append(time.perf_counter() - start)
+                assert found.sum() == 100
+        return taken
+
+    figures, rng = benchmark.extra_info, np.random.default_rng(0)
+    with served(tmp_path / "run", 64, cached=True, recommends=True, sharded=sharded) as server:
+        latencies(SECONDS / 10)
+        before = server.metric("jmemlayer_delta_rows_total")
+        taken = benchmark.pedantic(latencies, (SECONDS,), rounds=1)
+        rows = server.metric("jmemlayer_delta_rows_total") - before
+    assert rows > 0
+    figures["p50_ms"], figures["p99_ms"] = np.percentile(taken, [50, 99]) * 1e3
+    figures["delta_rows_a_second"] = rows / SECONDS
+    show("top 100", figures)
+
+
+@LAYOUTS
+def test_pressure(benchmark, tmp_path, sharded):
+    def measure(port):
+        for count in 4_000, 20_000:
+            figures[f"overload, {count} candidates"] = pressure.overload(
+                port, make_request(rng, count), SECONDS * 0.3
+            )
+        small, large = make_request(rng, 10), make_request(rng, 100_000)
+        figures["10 beside 100,000"] = pressure.small_beside_large(port, small, large, SECONDS / 2)
+
+    figures, rng, path = benchmark.extra_info, np.random.default_rng(0), tmp_path / "model"
+    with started(path, sharded) as server:
+        options = {"per_request": ENCODING.per_request, "encoding": ENCODING}
+        serving.publish(path, Model(64, cached=True), score, ENCODING.example(), **options)
+        benchmark.pedantic(measure, (server.ready().port,), rounds=1)
+    for name, each in figures.items():
+        show(name, each)
+
+
+def show(title, figures):
+    print(f"\n{title}:", ", ".join(f"{name} {value:,.2f}" for name, value in figures.items()))

@@ -92,7 +92,11 @@ class Lanes(dict[tuple[str, bool], Lane]):
     def __init__(self, models: Sequence[str], waits_for_shards: bool) -> None:
         # More would only contend for the interpreter, unless they are waiting for shards.
         cores = min(8, max(2, os.cpu_count() or 1))
-        workers = {False: 16, True: cores} if waits_for_shards else {False: cores, True: cores // 2}
+        workers = (
+            {False: 16, True: cores}
+            if waits_for_shards
+            else {False: cores, True: max(2, cores // 2)}
+        )
         super().__init__({(name, size): Lane(workers[size]) for name in models for size in workers})
 
     def close(self) -> None:
