@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from jmemlayer.cli import compare, score, serve, train, versions
+from jmemlayer.cli import compare, recommend, score, serve, train, versions
 
 app = typer.Typer(
     help="Train a ranker with a memory layer on an event log, publish it and score with it.",
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in train, score, serve, versions, compare:
+for commands in train, score, recommend, serve, versions, compare:
     app.add_typer(commands.app)
 
 _MEMORY_SETTINGS = {

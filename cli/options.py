@@ -25,7 +25,8 @@ def one_line_errors(*also: type[Exception]) -> Iterator[None]:
     from jmemlayer.storage.paths import RemotePathError
     from jmemlayer.trainers.errors import InputError
 
-    expected = (InputError, FormatError, RemotePathError, OSError, MemoryError, *also)
+    expected: tuple[type[Exception], ...] = (InputError, FormatError, RemotePathError, OSError)
+    expected += (MemoryError, *also)
     try:
         yield
     except BrokenPipeError:

@@ -63,7 +63,7 @@ def train(
         bool, typer.Option("--follow", help="Read events and items as they grow, until stopped.")
     ] = False,
     start_from: Annotated[
-        Path | None, typer.Option("--from", metavar="DIR", help="Go on from this earlier run.")
+        Path | None, typer.Option("--from", metavar="DIR", help="Go on from a run or checkpoint.")
     ] = None,
     stream: Annotated[
         str | None, option("URL", "redis://... or a folder for deltas [DIR/log].")

@@ -13,6 +13,7 @@ from jmemlayer.trainers.labels import Label
 
 COLUMN_KINDS = (*get_args(Kind), "ignore")
 _PACING = ("timeout", "checkpoint_interval")
+_PUBLISHING = ("gate", "keep")
 _CAPACITIES = ("capacity", "embedding_capacity")
 _INTEGER_RANGES = {
     "capacity": (1, 2**30),
@@ -20,6 +21,7 @@ _INTEGER_RANGES = {
     "dim": (1, 4096),
     "batch_size": (1, 2**20),
     "seed": (0, 2**30),
+    "keep": (1, 2**20),
 }
 
 
@@ -86,6 +88,8 @@ class Settings:
     embedding_capacity: int | None = None  # Rows of each embedding table. None as for `capacity`.
     timeout: float = 0.1  # Seconds for which a step waits for a followed source.
     checkpoint_interval: float = 60.0  # In seconds.
+    gate: bool = True  # Holds back a model that is clearly worse than the one being served.
+    keep: int | None = None  # Only this many snapshots, and no history of them or of checkpoints.
 
     def __post_init__(self) -> None:
         for name, (low, high) in _INTEGER_RANGES.items():
@@ -96,6 +100,8 @@ class Settings:
             value = getattr(self, name)
             if type(value) not in (int, float) or not 0 < value < math.inf:
                 raise InputError(f"{name} must be a positive number, not {value!r}")
+        if type(self.gate) is not bool:
+            raise InputError(f"gate must be true or false, not {self.gate!r}")
         if not isinstance(self.columns, Mapping):
             raise InputError("columns must be a table of column names and kinds")
         for name, kind in self.columns.items():
@@ -119,7 +125,8 @@ class Settings:
 
     def deciding(self) -> dict[str, Any]:
         """Those that cannot change when a run is resumed."""
-        settings = {k: v for k, v in vars(self).items() if k not in (*_PACING, *_CAPACITIES)}
+        free = (*_PACING, *_PUBLISHING, *_CAPACITIES)
+        settings = {k: v for k, v in vars(self).items() if k not in free}
         return settings | {"columns": dict(self.columns)}
 
     def kind_of(self, column: str) -> str | None:

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import logging
+import math
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,19 +12,21 @@ from typing import Any
 import jax
 
 from jmemlayer.deltas import logs
-from jmemlayer.storage import paths, processes
+from jmemlayer.serving.artifacts import artifact
+from jmemlayer.storage import folders, paths, processes
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data import sizing
 from jmemlayer.trainers.data.reader import Dataset, Reader
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.online import cluster, growth, identity, interface, transfer
+from jmemlayer.trainers.online import checkpoints, cluster, growth, identity, interface, transfer
 from jmemlayer.trainers.online.batches import Batcher
 from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.clocks import LogClock
 from jmemlayer.trainers.online.following import WallClock
 from jmemlayer.trainers.online.harness import Harness
+from jmemlayer.trainers.online.judge import Judge
 from jmemlayer.trainers.online.metrics import Tally
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.online.run_folder import RunFolder, open_run
@@ -34,6 +38,8 @@ from jmemlayer.trainers.ranker.model import Ranker
 
 # Called with a stage's name, the units just finished, and its total where that is known.
 type Progress = Callable[[str, int, int | None], None]
+
+_LOG = logging.getLogger("jmemlayer")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +79,8 @@ def train(
         out: The run's folder, which predictors can follow from the start.
         progress: Is told of each stage.
         model: Your subclass of `Model`. By default, the reference ranker.
-        start_from: Another run, from whose last checkpoint this one goes on. It is not changed.
+        start_from: Another run, or one of its checkpoints, from which this one goes on. It is not
+            changed.
         stream: Where deltas go: a `redis://` URL or a folder. By default, `out/log`.
         devices: How many of each process's devices to use. By default, all.
         stop: Setting it saves the run and returns, with `metrics["finished"]` false.
@@ -87,7 +94,7 @@ def train(
         saved = Checkpoint.newest(folder.checkpoints)
         if saved is None:
             folder.refuse_fresh_start()
-        parent = _last_checkpoint(start_from, data) if start_from and not saved else None
+        parent = _starting_point(start_from, data) if start_from and not saved else None
         state = saved.read_progress() if saved else {}
         earlier = checkpoint.schema if (checkpoint := saved or parent) else None
         log = _open_log(
@@ -120,6 +127,7 @@ def train(
             tally.set_state(under("tally", state))
         elif parent:
             notes += transfer.hand_down(trainer, parent.origin)
+        judge = _judge(schema, state, parent) if settings.gate else None
         del state  # It holds a copy of a followed catalogue.
         if saved or parent:
             growth.after_restoring(trainer, built, new_data=not saved)
@@ -136,6 +144,7 @@ def train(
             batcher,
             trainer,
             tally,
+            judge,
             lambda events: progress(stage, events, log.total),
         )
         stack.callback(run.close)
@@ -145,7 +154,7 @@ def train(
         progress("Publishing", 0, 1)
         run.end(finished)
         if finished:
-            processes.from_first(folder.finish)
+            processes.from_first(lambda: folder.finish(with_history=settings.keep is None))
         progress("Publishing", 1, 1)
         result = Result(run.metrics(finished), (*notes, *_notes(data, log, run, folder)))
     if caught.number is not None:
@@ -194,9 +203,30 @@ def _open_log(
     return _OpenLog(clock, dataset, identity.of_data(dataset, reader.log), len(reader.log), advice)
 
 
-def _last_checkpoint(run: str | Path, data: Data) -> Checkpoint:
+def _judge(schema: Schema, state: Arrays, parent: Checkpoint | None) -> Judge:
+    judge = Judge(schema.encoding.labels, [feature.name for feature in schema.event_features])
+    if stored := under("gate", parent.read_progress() if parent else state):
+        judge.set_state(stored, inherited=parent is not None)
+    return judge
+
+
+def _starting_point(run: str | Path, data: Data) -> Checkpoint:
     folder = RunFolder(paths.local(run))
-    found = Checkpoint.newest(folder.last_checkpoint) or Checkpoint.newest(folder.checkpoints)
+    if folders.exists(folder.root):
+        found: Checkpoint | None = Checkpoint.open(folder.root)
+    elif held := artifact.held(folder.root):  # Its last checkpoint has what was rolled back.
+        stream = artifact.Artifact(held).stream
+        events = stream.metrics.get("events", -1) if stream else -1
+        earlier = [c for c in checkpoints.history(folder) if c.get("events", math.inf) <= events]
+        if not earlier:
+            raise InputError(
+                f"{run} is rolled back to before all its checkpoints. Give --from the path of one"
+                " that `jmemlayer inspect` lists, or release the run"
+            )
+        found = Checkpoint.open(paths.locate(earlier[-1]["path"]))
+        _LOG.info("%s is rolled back, so this run goes on from %s.", run, found.folder.path)
+    else:
+        found = Checkpoint.newest(folder.last_checkpoint) or Checkpoint.newest(folder.checkpoints)
     if found is None:
         raise InputError(f"{run}: holds no checkpoint. --from takes the --out of an earlier train")
     before, now = found.schema.encoding.labels, tuple(label.name for label in data.labels)
@@ -236,6 +266,19 @@ def _notes(data: Data, log: _OpenLog, run: Run, folder: RunFolder) -> Iterator[s
                 f"The table {table} was too small: it evicted or refused {count:,} rows. "
                 "Set embedding_capacity in --config, or the capacity that your model gives it."
             )
+    if (gate := run.metrics(finished=False).get("gate")) and gate["reason"]:
+        outcome = (
+            f"what is published has not learned from the last {gate['events_held_back']:,} events,"
+            " and lacks the items that came with them"
+            if artifact.snapshots(folder.root)
+            else "nothing was published"
+        )
+        yield (
+            f"The gate is closed, since {gate['reason']}. So {outcome}. If the events are right,"
+            " train with gate = false in --config."
+        )
+    elif gate and gate["closures"]:
+        yield f"The gate held back a worse model, and reopened. Closures: {gate['closures']:,}."
     errors, last = run.streaming_errors()
     if errors:
         yield f"Streaming met {errors:,} errors. The last: {last}"

@@ -15,7 +15,7 @@ from jax.experimental import multihost_utils
 
 from jmemlayer.deltas.coalescing import PendingRows
 from jmemlayer.deltas.history import History, fingerprints
-from jmemlayer.deltas.message import Channel, Delta, Rows
+from jmemlayer.deltas.message import MAX_MESSAGE_BYTES, Channel, Delta, Rows
 from jmemlayer.deltas.taps import Record, Tap
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.storage import processes
@@ -53,6 +53,7 @@ class Capture:
         parameters: The present values of the dense parameters, which need not be sent.
         clock: Gives each delta's `changed_at`.
         gated: If true, a cut takes a replica only to a state that was observed, and that passed.
+            It is then one delta, as far as that has room, so that no request sees a part of it.
     """
 
     def __init__(
@@ -159,7 +160,11 @@ class Capture:
                 deltas += (Delta(channel, part, {}, since) for part in _divided(tables))
             if self._changed:
                 dense = {name: self._parameters[name] for name in self._changed}
-                deltas.append(Delta(Channel.PARAMETERS, {}, dense, self._parameters_since))
+                last = Delta(Channel.PARAMETERS, {}, dense, self._parameters_since)
+                size = sum(value.nbytes for value in dense.values())
+                if self._gated and deltas and size <= MAX_MESSAGE_BYTES // 2:
+                    last = deltas.pop()._replace(parameters=dense)
+                deltas.append(last)
                 self._changed.clear()
             return deltas
 
@@ -228,7 +233,8 @@ class Capture:
         self._replaced[path] = "was replaced"
 
     def _channel(self, path: str) -> Channel:
-        return Channel.PARAMETERS if self._layers[path].rule.takes_gradients else Channel.CACHE
+        together = self._gated or self._layers[path].rule.takes_gradients
+        return Channel.PARAMETERS if together else Channel.CACHE
 
     def _enqueue(self, item: Record | _Observation) -> None:
         item = _addressable(item)

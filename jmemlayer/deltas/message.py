@@ -25,7 +25,7 @@ _ALIGNMENT = 16
 
 class Channel(enum.IntEnum):
     CACHE = 0  # The rows of `MemoryLayer`s.
-    PARAMETERS = 1  # The rows of `HashEmbedding`s, and dense parameters.
+    PARAMETERS = 1  # The rows of `HashEmbedding`s, and dense parameters; behind a gate, everything.
 
 
 class Position(NamedTuple):

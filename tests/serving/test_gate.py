@@ -65,7 +65,7 @@ def test_a_state_that_passed_goes_out_even_if_the_next_fails_before_any_cut(tmp_
             verdicts.append(verdict)
             train(run.model, run.rng)
             run.streamer.update(run.model)
-        eventually(lambda: run.follow().deltas == 3)
+        eventually(lambda: run.follow().deltas == 1)
         assert served(run.replica.predictor) == good
         assert run.streamer.stats().gate_reason == "the model fails its check"
 

@@ -1,17 +1,20 @@
 """A run's checkpoints: model, tables and optimizer, with the readers' positions and the metrics."""
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jmemlayer.layers.table_layer import table_layers
-from jmemlayer.storage import folders, numbered, processes
+from jmemlayer.serving.inspection import dated
+from jmemlayer.storage import files, folders, numbered, processes
+from jmemlayer.storage.paths import Location
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.table.geometry import DEFAULT_PROBE, Geometry, check_count
 from jmemlayer.trainers.data.schema import Schema
@@ -19,8 +22,8 @@ from jmemlayer.trainers.online import transfer
 from jmemlayer.trainers.online.run_folder import RunFolder
 from jmemlayer.trainers.online.steps import Trainer
 
-FORMAT, VERSION = "jmemlayer training checkpoint", 2
-KEPT = 3
+FORMAT, VERSION = "jmemlayer training checkpoint", 3
+KEPT = 3  # The newest, from any of which a run can resume. Older ones are for --from.
 _PROGRESS = "progress.npz"
 
 
@@ -31,7 +34,7 @@ class Checkpoint:
     folder: folders.Folder
 
     @classmethod
-    def open(cls, path: Path) -> Self:
+    def open(cls, path: Location) -> Self:
         folder = folders.Folder(path, FORMAT, VERSION)
         with folders.reporting_damage(path):
             schema = Schema.from_json(folder.about)
@@ -48,7 +51,7 @@ class Checkpoint:
         """The newest one in `parent` that is whole. Raises if there are some and none is."""
 
         def choose() -> Arrays:
-            paths = numbered.folders(parent)
+            paths = numbered.folders(parent)[-KEPT:]
             for path in reversed(paths):
                 try:
                     cls.open(path).folder.verify()
@@ -64,7 +67,9 @@ class Checkpoint:
 
     @property
     def origin(self) -> transfer.Origin:
-        return transfer.Origin(self.geometries, self.folder.shapes, self.folder.read_arrays)
+        return transfer.Origin(
+            self.geometries, self.folder.shapes, self.folder.read_arrays, self.schema
+        )
 
     def read_progress(self) -> Arrays:
         """All that is not on a device. A followed catalogue is in it, so it may be large."""
@@ -75,10 +80,27 @@ class Checkpoint:
             return dict(stored)
 
 
-def prepare(run: RunFolder, trainer: Trainer, progress: Arrays, copy: bool) -> Callable[[], None]:
+def history(run: RunFolder) -> list[dict[str, Any]]:
+    """Those that a run keeps, oldest first, as `inspect` lists them."""
+    listed = []
+    for path in (*numbered.folders(run.last_checkpoint), *numbered.folders(run.checkpoints)):
+        with contextlib.suppress(FileNotFoundError):  # It has just been pruned.
+            try:
+                label = folders.Folder(path, FORMAT, VERSION).about.get("label", {})
+                about = dated(files.modified(path / folders.MANIFEST) or 0) | label
+            except folders.FormatError as error:
+                about = {"error": str(error)}
+            listed.append({"path": str(path), **about})
+    return listed
+
+
+def prepare(
+    run: RunFolder, trainer: Trainer, progress: Arrays, label: Mapping[str, Any], copy: bool
+) -> Callable[[], None]:
     """Takes what a checkpoint holds, and returns the function that writes it.
 
-    Every process makes both calls. With `copy`, training may go on in between.
+    Every process makes both calls. With `copy`, training may go on in between. `history` shows the
+    `label`.
     """
     arrays, layers = transfer.named(trainer.state), table_layers(trainer.model)
     names = {id(array): name for name, array in arrays.items()}
@@ -88,14 +110,15 @@ def prepare(run: RunFolder, trainer: Trainer, progress: Arrays, copy: bool) -> C
         for column, rows in layer.spec.block_rows.items()
     }
     geometries = {path: dataclasses.asdict(layer.spec.geometry) for path, layer in layers.items()}
-    about = trainer.harness.schema.to_json() | {"geometries": geometries}
-    arrays, files = _copy(arrays) if copy else arrays, {_PROGRESS: run.scratch / _PROGRESS}
-    processes.from_first(lambda: np.savez(files[_PROGRESS], allow_pickle=False, **progress))
+    about = trainer.harness.schema.to_json() | {"geometries": geometries, "label": label}
+    arrays, moved = _copy(arrays) if copy else arrays, {_PROGRESS: run.scratch / _PROGRESS}
+    processes.from_first(lambda: np.savez(moved[_PROGRESS], allow_pickle=False, **progress))
+    with_history = trainer.harness.settings.keep is None
 
     def write() -> None:
         target = run.checkpoints / f"{numbered.next_number(run.checkpoints):08d}"
-        folders.write(target, FORMAT, VERSION, about, arrays, blocks, files)
-        processes.from_first(lambda: run.note_checkpoint(KEPT))
+        folders.write(target, FORMAT, VERSION, about, arrays, blocks, moved)
+        processes.from_first(lambda: run.note_checkpoint(KEPT, with_history))
 
     return write
 

@@ -110,7 +110,11 @@ class WallClock:
             _LOG.info(
                 "From its values so far, column %r is read as: %s.", feature.name, feature.kind
             )
-        schema, self._revisions = self.dataset.schema.with_features(of_events, of_items), {}
+        schema = self.dataset.schema.with_features(of_events, of_items)
+        if id_bytes := self._revisions["id_bytes"]:
+            _LOG.info("Items' IDs now have room for %d bytes.", id_bytes)
+            schema = dataclasses.replace(schema, id_bytes=id_bytes)
+        self._revisions = {}
         self.dataset = dataclasses.replace(self.dataset, schema=schema)
         return schema
 

@@ -1,5 +1,6 @@
 """The one training loop. Finite, followed and replayed logs differ only in its clock."""
 
+import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import jax
 import numpy as np
 
 from jmemlayer.trainers.data.catalogue import Catalogue
+from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.online.batches import Batcher, Steps, sweep
 from jmemlayer.trainers.online.clocks import Backlog, Clock
 from jmemlayer.trainers.online.harness import Role
@@ -27,6 +29,7 @@ class Loop:
         batcher, trainer, tally: They may have been restored from a checkpoint.
         publish: Takes the changes of the steps that have ended.
         on_events: Takes what was predicted for the events of those steps, in order.
+        witness: Takes the same, a turn at a time, with the events themselves.
     """
 
     def __init__(
@@ -37,9 +40,11 @@ class Loop:
         tally: Tally,
         publish: Callable[[list[Any]], None],
         on_events: Callable[[Predictions], None],
+        witness: Callable[[Events, Predictions], None] | None = None,
     ) -> None:
         self.clock, self.batcher, self.trainer, self.tally = clock, batcher, trainer, tally
         self._publish, self._on_events = publish, on_events
+        self._witness, self._uncounted = witness, collections.deque[Events]()
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
         self._owed = 0.0  # The steps by which the pool is behind its lap.
@@ -56,6 +61,7 @@ class Loop:
             for start in range(0, len(steps.batches.mask), size):
                 part = jax.tree.map(lambda x, start=start: x[start : start + size], steps.batches)
                 self._running.append(self.trainer.train(part))
+            self.trainer.index(steps.indexed)
             self.trainer.retire(steps.retired)
         self._count(outputs)
         self.tally.add_steps(steps)
@@ -86,12 +92,16 @@ class Loop:
     def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray) -> None:
         for batch in sweep(catalogue, rows, _SWEEP_ROWS):
             self.tally.add_lost(self.trainer.refresh(role, batch))
+            if role == "item":
+                self.trainer.index(self.batcher.to_index(batch))
             self.settle()
 
     def _next_steps(self) -> Steps | None:
         clock, batcher, pool = self.clock, self.batcher, self.batcher.pool
         urgent, before = pool.urgent or self._unwritten > 0, clock.now
         events, items = clock.take(Backlog.URGENT if urgent else Backlog(self._stale > 0))
+        if self._witness and len(events):
+            self._uncounted.append(events)
         if not clock.live:
             self.ended = clock.ended
             return batcher.stack(events, clock.steps_per_call)
@@ -121,6 +131,7 @@ class Loop:
         return outputs
 
     def _count(self, outputs: list[StepOutput]) -> None:
+        predicted = []
         for output in outputs:
             predictions = jax.tree.map(lambda x, mask=output.mask: x[mask], output.predictions)
             self.tally.scorecard.add(output.labels[output.mask], predictions)
@@ -128,3 +139,7 @@ class Loop:
             self.tally.add_lost(output.lost)
             self.tally.sizes = {path: int(sizes[-1]) for path, sizes in output.sizes.items()}
             self._on_events(predictions)
+            predicted += [predictions] if len(predictions.found) else []
+        if self._witness and predicted:
+            whole = Predictions(*map(np.concatenate, zip(*predicted, strict=True)))
+            self._witness(self._uncounted.popleft(), whole)

@@ -3,6 +3,7 @@
 import collections
 import logging
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -21,14 +22,15 @@ _LOG = logging.getLogger("jmemlayer")
 class Monitor:
     """Only the first process has one. `folder` takes the TensorBoard events."""
 
-    def __init__(self, loop: Loop, folder: Path) -> None:
-        self._loop, now = loop, time.monotonic()
+    def __init__(self, loop: Loop, folder: Path, held_back: Callable[[], int]) -> None:
+        self._loop, self._held_back, now = loop, held_back, time.monotonic()
         # After a crash, TensorBoard hides the points that the run had drawn past its checkpoint.
         self._curves = SummaryWriter(str(folder), purge_step=loop.tally.scorecard.events + 1)
         self._totals = collections.deque([(now, *self._counts())])
         self._lost = collections.Counter(loop.tally.lost)
         self._warned: set[str] = set()
-        self._line_at, self._curves_at, self._shown = now + _LINE_SECONDS, now, -1
+        self._line_at, self._curves_at = now + _LINE_SECONDS, now
+        self._shown = loop.tally.scorecard.events
 
     def look(self) -> None:
         """Call it after each turn of the loop."""
@@ -57,6 +59,7 @@ class Monitor:
             "events_per_second": (events - events_then) / seconds,
             "evictions_per_second": (lost - lost_then) / seconds,
             "lag_seconds": loop.lag,
+            "events_held_back": self._held_back(),
             "occupancy": {path: size / capacities[path] for path, size in loop.tally.sizes.items()},
         }
 
@@ -95,4 +98,6 @@ def _as_line(recent: dict[str, Any]) -> str:
     ]
     if (lag := recent["lag_seconds"]) is not None:
         parts.append(f"lag {lag:.1f} s" if lag < 600 else f"lag {timedelta(seconds=round(lag))}")
+    if held_back := recent["events_held_back"]:
+        parts.append(f"gate closed for {held_back:,} events")
     return ", ".join(parts)

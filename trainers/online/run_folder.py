@@ -11,11 +11,18 @@ from typing import Any
 
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.streaming import streamer
-from jmemlayer.storage import folders, locking, numbered, processes
+from jmemlayer.serving.streaming.snapshots import stream_of
+from jmemlayer.serving.streaming.thinning import DAY, HOUR, MINUTE, first_of_periods
+from jmemlayer.storage import files, folders, locking, numbered, processes
 from jmemlayer.trainers.errors import InputError
 
 FORMAT_VERSION = 1
 _CHECKPOINTED = "checkpointed"
+_HISTORY = [
+    (10 * MINUTE, 2),
+    (HOUR, 3),
+    (DAY, 4),
+]  # Thinner than that of snapshots: they are larger.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +43,7 @@ class RunFolder:
 
     @property
     def last_checkpoint(self) -> Path:
-        """Holds the one that a finished run keeps, for `--from`."""
+        """Holds those that a finished run keeps, for `--from`."""
         return self.root / "checkpoint"
 
     @property
@@ -89,10 +96,10 @@ class RunFolder:
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
         self._write(self.metrics, metrics)
 
-    def note_checkpoint(self, kept: int) -> None:
+    def note_checkpoint(self, kept: int, with_history: bool) -> None:
         """Call it after one was written."""
         (self.unfinished / _CHECKPOINTED).touch()
-        numbered.keep_newest(self.checkpoints, kept)
+        self._thin_checkpoints(kept, with_history)
 
     def refuse_fresh_start(self) -> None:
         """A run that has lost its checkpoints would publish an untrained model over a good one."""
@@ -102,14 +109,25 @@ class RunFolder:
                 " would serve an untrained model. Put one back, or choose another --out"
             )
 
-    def finish(self) -> None:
-        """Leaves the results, the last checkpoint, and the last snapshot in place of the log."""
-        numbered.keep_newest(self.root / artifact.SNAPSHOTS, 1)
+    def finish(self, with_history: bool = True) -> None:
+        """Leaves the results, the checkpoints and the snapshots. The last stands for the log."""
+        for path in numbered.tidy(self.root / artifact.SNAPSHOTS)[:-1]:
+            trained = (stream := stream_of(path)) and stream.metrics.get("steps")
+            if not trained and path != artifact.held(self.root):
+                numbered.discard(path)
         numbered.discard(self.root / streamer.LOG)
-        numbered.keep_newest(self.checkpoints, 1)
+        self._thin_checkpoints(1, with_history)
         self.unfinished.rename(done := self.root / ".finished")
         (done / self.checkpoints.name).rename(self.last_checkpoint)
         shutil.rmtree(done, ignore_errors=True)
+
+    def _thin_checkpoints(self, newest: int, with_history: bool) -> None:
+        found = numbered.tidy(self.checkpoints)
+        times = {path: at for path in found if (at := files.modified(path / folders.MANIFEST))}
+        for path in set(found[:-newest]) - first_of_periods(
+            times, _HISTORY if with_history else ()
+        ):
+            numbered.discard(path)
 
     def _write(self, path: Path, content: Mapping[str, Any]) -> None:
         partial = self.scratch / path.name

@@ -19,6 +19,8 @@ from jmemlayer.trainers.online import checkpoints, growth, transfer
 from jmemlayer.trainers.online.batches import Batcher
 from jmemlayer.trainers.online.clocks import LogClock
 from jmemlayer.trainers.online.following import WallClock
+from jmemlayer.trainers.online.gating import SampleScorer
+from jmemlayer.trainers.online.judge import Judge
 from jmemlayer.trainers.online.loop import Loop
 from jmemlayer.trainers.online.metrics import Tally
 from jmemlayer.trainers.online.monitor import Monitor
@@ -35,7 +37,10 @@ _LOG = logging.getLogger("jmemlayer")
 
 
 class Run:
-    """A loop at work in a run's folder. Every process makes the same calls."""
+    """A loop at work in a run's folder. Every process makes the same calls.
+
+    With no `judge`, there is no gate.
+    """
 
     def __init__(
         self,
@@ -46,15 +51,24 @@ class Run:
         batcher: Batcher,
         trainer: Trainer,
         tally: Tally,
+        judge: Judge | None,
         on_events: Callable[[int], None],
     ) -> None:
         self._data, self._folder, self._stream = data, folder, stream
-        self._clock = clock
+        self._clock, self._judge = clock, judge
         self._streamer: serving.Streamer | None = None
         self.loop = Loop(
-            clock, batcher, trainer, tally, self._publish, lambda p: on_events(len(p.found))
+            clock,
+            batcher,
+            trainer,
+            tally,
+            self._publish,
+            lambda predictions: on_events(len(predictions.found)),
+            judge.add if judge else None,
         )
-        self._monitor = Monitor(self.loop, folder.curves) if processes.is_first() else None
+        self._monitor = (
+            Monitor(self.loop, folder.curves, self._held_back) if processes.is_first() else None
+        )
         self._saver = ThreadPoolExecutor(1, "jmemlayer-checkpoint")
         self._saving: Future[None] | None = None
         self._interval = trainer.harness.settings.checkpoint_interval
@@ -108,6 +122,13 @@ class Run:
     def metrics(self, finished: bool) -> dict[str, Any]:
         figures = self.loop.tally.to_json(has_pool=self._data.items is not None)
         figures |= {"finished": finished, "rejected_records": self._clock.rejected}
+        if judge := self._judge:
+            figures["gate"] = {
+                "state": "closed" if judge.objection else "open",
+                "reason": judge.objection,
+                "events_held_back": judge.events_held_back,
+                "closures": judge.closures,
+            }
         return figures | (
             {"recent": self._monitor.recent()} if self._monitor and self._clock.live else {}
         )
@@ -132,6 +153,7 @@ class Run:
     def _start_streaming(self) -> None:
         trainer, encoding = self._trainer, self._trainer.harness.schema.encoding
         pacing: dict[str, Any] = {} if self._clock.live else {"interval": _FINITE_LOG_INTERVAL}
+        judge, scorer = self._judge, SampleScorer(trainer, self.loop.batcher)
         self._streamer = serving.Streamer(
             self._folder.root,
             trainer.model,
@@ -139,12 +161,28 @@ class Run:
             encoding.example(),
             per_request=encoding.per_request,
             encoding=encoding,
+            retrieval=trainer.harness.retrieval,
             stream=self._stream,
+            keep=trainer.harness.settings.keep,
+            check=(lambda _: judge.verdict(scorer)) if judge else None,
+            metrics=self._snapshot_metrics,
             **pacing,
         )
         trainer.streamed = self._streamer.tables
         if self._clock.live:  # Nothing that arrives should wait for the compiler.
             trainer.compile(self.loop.batcher.without_pools(), bool(self._data.retire_time))
+            if judge:
+                scorer.compile()
+
+    def _held_back(self) -> int:
+        return self._judge.events_held_back if self._judge else 0
+
+    def _snapshot_metrics(self) -> dict[str, Any]:
+        events = self.loop.tally.scorecard.events
+        if held_back := self._held_back():  # The snapshot is then of the last model that passed.
+            return {"events": max(0, events - held_back)}
+        steps = int(self._trainer.state.step)  # With those of any run that this one went on from.
+        return self.loop.tally.window.to_json() | {"events": events, "steps": steps}
 
     def _publish(self, changes: list[Any]) -> None:
         if self._streamer:
@@ -181,8 +219,13 @@ class Run:
             prefixed("supply", self._clock.get_state())
             | prefixed("batcher", self.loop.batcher.get_state())
             | prefixed("tally", self.loop.tally.get_state())
+            | prefixed("gate", self._judge.get_state() if self._judge else {})
         )
-        return checkpoints.prepare(self._folder, self._trainer, progress, copy)
+        label = {
+            "events": self.loop.tally.scorecard.events,
+            "gate": "closed" if self._judge and self._judge.objection else "open",
+        }
+        return checkpoints.prepare(self._folder, self._trainer, progress, label, copy)
 
     def _save_and_go_on(self) -> None:
         """In the background, unless there is no room for a copy or other processes take part."""

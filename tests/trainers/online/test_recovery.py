@@ -161,7 +161,8 @@ def test_a_run_that_is_killed_and_then_stopped_ends_bit_for_bit_the_same(
         train(data, SETTINGS, run, interrupt, devices=1)
         assert seen[2] == saved
         np.testing.assert_equal(contents(run), contents(undisturbed))
-        (last,) = artifact.snapshots(run)
+        first, *_, last = artifact.snapshots(run)
+        assert artifact.Artifact(first).stream.metrics["events"]  # The untrained one is gone.
         assert live.wait_for(artifact.Artifact(last).stream.position, 60)
         final = serving.Predictor.load(undisturbed)
         request = final.encoding.encode({"user_id": [0], "item_id": np.arange(FEED.items)})

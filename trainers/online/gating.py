@@ -1,0 +1,52 @@
+"""Runs the model that is being trained for the gate's `Judge`, as a predictor would."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import pyarrow as pa
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+import jmemlayer as jml
+from jmemlayer.trainers.data.events import Events
+from jmemlayer.trainers.online.batches import Batcher
+from jmemlayer.trainers.online.model import Model
+from jmemlayer.trainers.online.steps import Trainer
+from jmemlayer.trainers.online.track_record import SAMPLE_EVENTS, Sample
+
+
+class SampleScorer:
+    """A `Scorer` for one trainer, while its tables keep their sizes. Every process calls it."""
+
+    def __init__(self, trainer: Trainer, batcher: Batcher) -> None:
+        self._trainer, self._batcher = trainer, batcher
+        self._run = trainer.compiled(self._serve)
+        self._sample: Sample | None = None
+        self._step: Array | None = None  # Each call to the trainer gives it a new one.
+
+    def __call__(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+        if sample is not self._sample:
+            self._sample, self._step, self._inputs = sample, None, self._padded(sample.events)
+        if self._step is not self._trainer.state.step:  # An idle trainer costs nothing.
+            self._step, self._outputs = self._trainer.state.step, self._run(self._inputs)
+        logits, found = self._outputs
+        return logits[: len(sample)], found[: len(sample)]
+
+    def compile(self) -> None:
+        schema, zero = self._batcher.schema, np.zeros(1, np.int64)
+        blank = {feature.name: pa.nulls(1, pa.string()) for feature in schema.event_features}
+        event = Events(zero, zero, zero, np.zeros(1, "S1"), np.zeros((1, 1), bool), blank)
+        self._run(self._padded(event))
+
+    def _padded(self, events: Events) -> Any:
+        inputs = self._batcher.requests(events[np.arange(SAMPLE_EVENTS) % len(events)])
+        return inputs if self._trainer.harness.mesh else jax.device_put(inputs)
+
+    def _serve(self, model: Model, inputs: Any) -> Any:
+        harness = self._trainer.harness
+        with jml.as_served():
+            outputs = harness.serve(model, inputs)
+        if harness.mesh is None:
+            return outputs
+        return lax.with_sharding_constraint(outputs, NamedSharding(harness.mesh, PartitionSpec()))

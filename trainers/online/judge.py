@@ -1,0 +1,200 @@
+"""The gate's rule: whether a model is clearly worse than those that have been served."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jmemlayer.storage.processes import Arrays
+from jmemlayer.trainers.data.events import Events
+from jmemlayer.trainers.online.metrics import Predictions, log_losses
+from jmemlayer.trainers.online.state import prefixed, under
+from jmemlayer.trainers.online.track_record import (
+    BLOCK_EVENTS,
+    BlockCutter,
+    Blocks,
+    Sample,
+    divergence,
+)
+
+# A model is clearly worse once it loses this share of the served loss to a wrong overall rate, or
+# to any cause. The second is looser, since a sound model also forgets.
+_TOLERANCES = np.array([[0.025], [0.05]])
+_SWINGS = 4  # The tolerances widen by this many times a label's usual swing.
+_CHANCE = 8.0  # In nats. Luck seldom makes a sound model lose more, however rare the label.
+_SPIKE = 2.0  # Fresh events' loss, over what it was, that shows a fault between two checks.
+_RECOVERED = 1.04  # Fresh events' NE, over what it was, at which a model is as good as before.
+
+# In blocks of events.
+_FIRST = 20  # Until then there is no good model to protect.
+_QUARANTINE = 8  # The latest events judge nothing, since they may be the fault.
+_PAST = 256
+_HABIT = 80  # The served models' own excess, over about this long, is allowed for.
+_LEAST_RECOVERY, _RECOVERY = 4, 20
+_LASTING = 4 * _RECOVERY
+_PATIENCE = 800
+
+# The logits and `found` that the candidate gives the events of a sample.
+type Scorer = Callable[[Sample], tuple[np.ndarray, np.ndarray]]
+
+_LOG = logging.getLogger("jmemlayer")
+
+
+class Judge:
+    """Holds the evidence from before the last good model apart from what has come since."""
+
+    def __init__(self, labels: Sequence[str], features: Sequence[str]) -> None:
+        self._labels, self._features = labels, features
+        self.objection: str | None = None
+        self.closures = 0
+        self._seen, self._passed_at, self._renew_at = 0, 0, _FIRST * BLOCK_EVENTS
+        self.sample = self._newcomers = Sample.empty(len(labels), features)
+        self._past = self._since = Blocks(np.zeros((0, 2, len(labels))))
+        self._cutter = BlockCutter(len(labels))
+        self._usual: np.ndarray | None = np.zeros((2, len(labels)))
+
+    @property
+    def events_held_back(self) -> int:
+        """Those that were trained on after the last model that passed, if the gate is closed."""
+        return self._seen - self._passed_at if self.objection else 0
+
+    def add(self, events: Events, predictions: Predictions) -> None:
+        """Takes the next events that were trained on."""
+        floor = self._newcomers.floor if self.objection else self.sample.floor
+        self._newcomers = self._newcomers.joined(Sample.of(events, predictions, self._seen, floor))
+        blocks = self._cutter.cut(events.labels, predictions.served_logits)
+        self._since = (self._since + blocks)[-_PAST:]
+        self._seen += len(events)
+
+    def verdict(self, score: Scorer) -> bool | str:
+        """A `Streamer`'s check of the model that `score` runs."""
+        objection = self._examine(*score(self.sample)) if len(self.sample) else None
+        if self.objection is None:
+            self.objection = objection or self._examine_spike()
+            self.closures += bool(self.objection)
+        elif objection is None and self._has_recovered():
+            self._reopen(0)
+        elif self._change_has_lasted():
+            _LOG.warning("The events have changed for good, so they now set the gate's standard.")
+            self.sample, self._past = self.sample[np.arange(0)], self._past[:0]
+            self._reopen(_LASTING)
+        if self.objection is None:
+            self._passed_at = self._seen
+            if self._seen >= self._renew_at:
+                self._renew()
+        return self.objection or True
+
+    def get_state(self) -> Arrays:
+        counts = [self.objection, self.closures, self._seen, self._passed_at, self._renew_at]
+        return {
+            "counts": np.array(json.dumps(counts)),
+            "usual": np.zeros((2, len(self._labels))) if self._usual is None else self._usual,
+            "past": self._past.sums,
+            "since": self._since.sums,
+            "rest": self._cutter.rest,
+            **prefixed("sample", self.sample.to_arrays()),
+            **prefixed("newcomers", self._newcomers.to_arrays()),
+        }
+
+    def set_state(self, state: Arrays, inherited: bool = False) -> None:
+        """An `inherited` state is another run's, whose catalogue and columns may differ."""
+        counts = json.loads(str(state["counts"]))
+        self.objection, self.closures, self._seen, self._passed_at, self._renew_at = counts
+        self._usual, self._cutter.rest = state["usual"], state["rest"]
+        self._past, self._since = Blocks(state["past"]), Blocks(state["since"])
+        self.sample = Sample.from_arrays(under("sample", state), self._features)
+        self._newcomers = Sample.from_arrays(under("newcomers", state), self._features)
+        if inherited:
+            self.closures = int(bool(self.objection))
+            self._usual = self._usual if self.objection else None
+
+    def _examine(self, logits: np.ndarray, found: np.ndarray) -> str | None:
+        """Compares a candidate's scores for the sample with those that were served."""
+        if not np.isfinite(logits).all():
+            return "the model's scores are not finite"
+        fair = found | ~self.sample.found  # It is no fault of the model that an item has retired.
+        if not fair.any():
+            return None
+        labels = self.sample.events.labels[fair]
+        both = np.stack([logits[fair], self.sample.logits[fair]])
+        rate, predicted = labels.mean(axis=0), (0.5 + 0.5 * np.tanh(both / 2)).mean(axis=1)
+        losses = log_losses(labels, both).sum(axis=1)
+        costs = np.stack([len(labels) * divergence(rate, predicted), losses], axis=1)
+        served = np.maximum(losses[1], 1)
+        excess = np.maximum(costs[0] - costs[1], 0) / served
+        usual = excess if self._usual is None else self._usual
+        over = excess - usual - _TOLERANCES - _SWINGS * self._past.swing - _CHANCE / served
+        if over.max() <= 0:
+            if self.objection is None:
+                weight = min(1, (self._seen - self._passed_at) / (_HABIT * BLOCK_EVENTS))
+                self._usual = usual + weight * (excess - usual)
+            return None
+        worst = int(over.max(axis=0).argmax())
+        if over[0, worst] > 0:
+            return (
+                f"the model predicts {self._labels[worst]!r} for {predicted[0, worst]:.1%} of past"
+                f" events, and it was true for {rate[worst]:.1%}"
+            )
+        return (
+            f"the model's loss for {self._labels[worst]!r} on past events is"
+            f" {excess[1, worst]:.0%} above that of the scores that were served"
+        )
+
+    def _examine_spike(self) -> str | None:
+        """Between two checks a model may be ruined, and heal enough to pass on past events."""
+        unchecked = (self._seen - self._passed_at) // BLOCK_EVENTS
+        losses = self._since[-unchecked - _LEAST_RECOVERY :].sums[:, 1].sum(axis=1)
+        if not len(self._past) or len(losses) < _LEAST_RECOVERY:
+            return None
+        peak = np.convolve(losses, np.ones(_LEAST_RECOVERY), "valid").max()
+        usual = _LEAST_RECOVERY * self._past.loss.sum() / len(self._past)
+        if peak <= (_SPIKE + _SWINGS * self._past.swing.max()) * usual + _SWINGS * _CHANCE:
+            return None
+        if self._has_recovered():
+            self._reopen(0)
+            return None
+        return f"the loss on fresh events reached {peak / max(usual, 1):.0f} times its usual level"
+
+    def _has_recovered(self) -> bool:
+        """Past events flatter a model that has learned from them, so fresh ones decide."""
+        recent = self._since[-_RECOVERY:]
+        return len(recent) >= _LEAST_RECOVERY and _is_within(recent, self._past.ne)
+
+    def _change_has_lasted(self) -> bool:
+        """Whether the model has long done well on events that are unlike those of the past."""
+        if len(self._since) < _LASTING:
+            return False
+        lasting, past = self._since[-_LASTING:], self._past
+        parts = [lasting[at : at + _RECOVERY] for at in range(0, _LASTING, _RECOVERY)]
+        surprises = np.array([part.events * divergence(part.rate, past.rate) for part in parts])
+        # No audience answers the same way every time, so that is a fault however long it lasts.
+        if ((np.array([part.rate for part in parts]) % 1 == 0) & (surprises > _CHANCE)).any():
+            return False
+        usual = past.entropy * _RECOVERY / len(past) * (_TOLERANCES[0] / 2 + past.swing)
+        rate_changed = (surprises > usual + _CHANCE).all(axis=0).any()
+        # Under another rate, NE is not what it was. The model need only beat a constant.
+        lenient = rate_changed or self.events_held_back >= _PATIENCE * BLOCK_EVENTS
+        return all(_is_within(part, np.maximum(past.ne, float(lenient))) for part in parts)
+
+    def _reopen(self, blocks: int) -> None:
+        """Forgets what came while it was closed, but for the last `blocks`."""
+        recent = self._newcomers.position >= self._seen - blocks * BLOCK_EVENTS
+        self._newcomers = self._newcomers[np.flatnonzero(recent)]
+        self._since = self._since[len(self._since) - blocks :]
+        self.objection, self._renew_at = None, self._seen
+        if blocks:
+            self._usual = np.zeros((2, len(self._labels)))
+
+    def _renew(self) -> None:
+        """Moves what has come through the quarantine into the evidence."""
+        cleared = self._newcomers.position < self._seen - _QUARANTINE * BLOCK_EVENTS
+        self.sample = self.sample.joined(self._newcomers[np.flatnonzero(cleared)])
+        self._newcomers = self._newcomers[np.flatnonzero(~cleared)]
+        self._past = (self._past + self._since[:-_QUARANTINE])[-_PAST:]
+        self._since = self._since[-_QUARANTINE:]
+        self._renew_at = self._seen + min(self._seen // 4, _PAST * BLOCK_EVENTS // 2)
+
+
+def _is_within(blocks: Blocks, ne: np.ndarray) -> bool:
+    return bool((blocks.loss <= _RECOVERED * ne * blocks.entropy + _CHANCE).all())
