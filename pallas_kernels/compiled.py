@@ -14,10 +14,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from .lanes import Body, Chunks, Ref
+from .lanes import Atomic, Body, Chunks, Ref
 
 _BLOCK_AXIS = "jmemlayer_block"
 _PTX_TYPE = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_PTX_ATOMIC = {
+    "max": "max.u32 $0, [$1],",
+    "swap": "exch.b32 $0, [$1],",
+    "fill": "cas.b32 $0, [$1], 0,",
+}
 _SCALAR = plgpu.ShapeDtypeStruct((), jnp.dtype("uint32"), plgpu.Layout.WG_SPLAT(()))
 _READ_ONLY: Any = plgpu.RefType()
 if hasattr(_READ_ONLY, "write"):  # New in jax 0.12.
@@ -36,7 +41,7 @@ def run(
     def run_block(*refs: Ref) -> None:
         fresh = iter(refs[len(inputs) :])
         written = [in_place[i] if i in in_place else next(fresh) for i in range(len(outputs))]
-        body(CompiledLanes(block_size), *refs[: len(inputs)], *written)
+        body(CompiledLanes(block_size, written), *refs[: len(inputs)], *written)
 
     kernel = pl.kernel(
         run_block,
@@ -52,37 +57,29 @@ def run(
 class CompiledLanes:
     """Thread t holds lanes t, t + 128 and so on, and issues their accesses back to back."""
 
-    def __init__(self, block_size: int) -> None:
-        self.block_size = block_size
+    def __init__(self, block_size: int, written: Sequence[Ref]) -> None:
+        self.block_size, self._written = block_size, written
         self._layout = plgpu.Layout.WG_STRIDED((block_size,), vec_size=1)
+        self._word = plgpu.ShapeDtypeStruct((block_size,), jnp.dtype("uint32"), self._layout)
         self.block = self._operand(jnp.full(block_size, lax.axis_index(_BLOCK_AXIS), jnp.int32))
         self.lane = self._operand(
             plgpu.broadcasted_iota(jnp.int32, (block_size,), 0, layout=self._layout)
         )
+        self.index = self.block * block_size + self.lane
 
     def load(
         self, chunks: Chunks, mask: Array, row: Array, part: Array | None = None
     ) -> list[Array]:
         results = [f"${i}" for i in range(chunks.words)]
         zero = " ".join(f"mov.b32 {result}, 0;" for result in results)
+        # ".nc" lets the assembler move the load past a store, so it suits only what is not written.
+        cache = "" if any(chunks.ref is ref for ref in self._written) else ".nc"
         ptx = _with_predicate(
             f"${chunks.words + 1}",
-            f"{zero} @p ld.global.nc.{_PTX_TYPE[chunks.width]}"
+            f"{zero} @p ld.global{cache}.{_PTX_TYPE[chunks.width]}"
             f" {_vector_operand(results)}, [${chunks.words}];",
         )
-        word_type = plgpu.ShapeDtypeStruct((self.block_size,), jnp.dtype("uint32"), self._layout)
-
-        @plgpu.inline_mgpu(
-            arg_types=(_READ_ONLY, *[self._layout] * 3), return_type=[word_type] * chunks.words
-        )
-        def emit(_context: Any, ref: ir.Value, *operands: mgpu.FragmentedArray) -> list[Any]:
-            loaded = [
-                _asm(ptx, [_address(ref, chunks, row, part), mask], chunks.words)
-                for mask, row, part in zip(*map(_registers, operands), strict=True)
-            ]
-            return [_lane_vector(word, like=operands[0]) for word in zip(*loaded, strict=True)]
-
-        return emit(chunks.ref, *map(self._operand, (mask, row, part)))
+        return self._access(ptx, chunks.words, _READ_ONLY, chunks, mask, row, part)
 
     def store(
         self,
@@ -94,13 +91,31 @@ class CompiledLanes:
     ) -> None:
         sources = _vector_operand([f"${i + 2}" for i in range(chunks.words)])
         ptx = _with_predicate("$1", f"@p st.global.{_PTX_TYPE[chunks.width]} [$0], {sources};")
+        self._access(ptx, 0, plgpu.RefType(), chunks, mask, row, part, *words)
 
-        @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[self._layout] * (3 + chunks.words)))
-        def emit(_context: Any, ref: ir.Value, *operands: mgpu.FragmentedArray) -> None:
-            for mask, row, part, *words in zip(*map(_registers, operands), strict=True):
-                _asm(ptx, [_address(ref, chunks, row, part), mask, *words], 0)
+    def atomic(
+        self,
+        operation: Atomic,
+        chunks: Chunks,
+        word: Array,
+        mask: Array,
+        row: Array,
+        part: Array | None = None,
+    ) -> Array:
+        ptx = _with_predicate("$2", f"mov.b32 $0, 0; @p atom.global.{_PTX_ATOMIC[operation]} $3;")
+        return self._access(ptx, 1, plgpu.RefType(), chunks, mask, row, part, word)[0]
 
-        emit(chunks.ref, *map(self._operand, (mask, row, part, *words)))
+    def exchange(self, word: Array, distance: int) -> Array:
+        ptx = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, 0xffffffff;"
+
+        @plgpu.inline_mgpu(arg_types=(self._layout,), return_type=self._word)
+        def emit(_context: Any, word: mgpu.FragmentedArray) -> Any:
+            return _lane_vector([_asm(ptx, [each], 1)[0] for each in _registers(word)], like=word)
+
+        theirs = emit(self._operand(word))
+        if word.dtype == jnp.float32:
+            return lax.bitcast_convert_type(theirs, word.dtype)
+        return theirs.astype(word.dtype)
 
     def any(self, mask: Array) -> Array:
         ptx = _with_predicate("$1", "vote.sync.ballot.b32 $0, p, 0xffffffff;")
@@ -111,6 +126,24 @@ class CompiledLanes:
             return mgpu.FragmentedArray.splat(ballot, (), is_signed=False)
 
         return emit(self._operand(mask)) != 0
+
+    def _access(
+        self, ptx: str, results: int, ref_type: Any, chunks: Chunks, *operands: Array | None
+    ) -> list[Array]:
+        """Emits `ptx` for each lane. `operands` are the mask, the row, the part and any words."""
+
+        @plgpu.inline_mgpu(
+            arg_types=(ref_type, *[self._layout] * len(operands)),
+            return_type=[self._word] * results,
+        )
+        def emit(_context: Any, ref: ir.Value, *operands: mgpu.FragmentedArray) -> list[Any]:
+            loaded = [
+                _asm(ptx, [_address(ref, chunks, row, part), mask, *words], results)
+                for mask, row, part, *words in zip(*map(_registers, operands), strict=True)
+            ]
+            return [_lane_vector(word, like=operands[0]) for word in zip(*loaded, strict=True)]
+
+        return emit(chunks.ref, *map(self._operand, operands))
 
     def _operand(self, x: Array | None) -> Array:
         """`x` as `inline_mgpu` needs it; without the layout cast, a constant stays a splat."""

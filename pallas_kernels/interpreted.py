@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct, lax
 from jax.experimental import pallas as pl
 
-from .lanes import Body, Chunks, Ref
+from .lanes import Atomic, Body, Chunks, Ref
 
 
 def run(
@@ -22,7 +22,6 @@ def run(
     def run_blocks(*refs: Ref) -> None:
         body(InterpretedLanes(blocks, block_size), *refs[: len(inputs)], *refs[-len(outputs) :])
 
-    # Aliases stand in for `jax.new_ref`, whose writes the interpreter of jax 0.10 loses.
     initial = {i: x for i, x in enumerate(outputs) if isinstance(x, Array)}
     results = pl.pallas_call(
         run_blocks,
@@ -39,9 +38,9 @@ class InterpretedLanes:
 
     def __init__(self, blocks: int, block_size: int) -> None:
         self.block_size = block_size
-        index = lax.iota(jnp.uint32, blocks * block_size)
-        self.block = lax.div(index, jnp.uint32(block_size))
-        self.lane = lax.rem(index, jnp.uint32(block_size))
+        self.index = lax.iota(jnp.uint32, blocks * block_size)
+        self.block = lax.div(self.index, jnp.uint32(block_size))
+        self.lane = lax.rem(self.index, jnp.uint32(block_size))
 
     def load(
         self, chunks: Chunks, mask: Array, row: Array, part: Array | None = None
@@ -62,6 +61,29 @@ class InterpretedLanes:
         raw = jnp.stack(words, axis=1).view(jnp.uint32).astype(_word_type(chunks)).view(jnp.uint8)
         memory = memory.at[index].set(raw, mode="drop", wrap_negative_indices=False)
         chunks.ref[...] = memory.reshape(-1)
+
+    def atomic(
+        self,
+        operation: Atomic,
+        chunks: Chunks,
+        word: Array,
+        mask: Array,
+        row: Array,
+        part: Array | None = None,
+    ) -> Array:
+        def take_turn(memory: Array, lane: tuple[Array, Array]) -> tuple[Array, Array]:
+            place, new = memory.at[lane[0]], lane[1]
+            old = place.get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            results = {"max": jnp.maximum(old, new), "swap": new, "fill": jnp.where(old, old, new)}
+            return place.set(results[operation], mode="drop", wrap_negative_indices=False), old
+
+        raw, index = _locate(chunks, mask, row, part)
+        memory, before = lax.scan(take_turn, raw.reshape(-1).view(jnp.uint32), (index, word))
+        chunks.ref[...] = memory.view(jnp.uint8)
+        return before
+
+    def exchange(self, word: Array, distance: int) -> Array:
+        return word[self.index ^ distance]
 
     def any(self, mask: Array) -> Array:
         return jnp.any(mask)

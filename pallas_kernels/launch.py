@@ -9,13 +9,15 @@ from jax.typing import DTypeLike
 from . import interpreted
 from .lanes import THREADS_PER_BLOCK, Body
 
+Outputs = Sequence[Array | ShapeDtypeStruct]
+
 _INT32_MAX = 2**31 - 1
 
 
 def launch(
     body: Body,
     inputs: Sequence[Array],
-    outputs: Sequence[Array | ShapeDtypeStruct],
+    outputs: Outputs,
     *,
     lanes: int,
     lanes_per_thread: int = 1,

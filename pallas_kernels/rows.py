@@ -13,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct, lax
 
+from .floats import Floats, load_float
 from .lanes import THREADS_PER_BLOCK, WIDEST_CHUNK, Body, Chunks, Lanes, Ref
 from .launch import expect, launch
 
 _LOADS_IN_FLIGHT = 4  # For each thread.
-_MAX_CHUNKS_PER_ROW = 2**32 // (THREADS_PER_BLOCK * _LOADS_IN_FLIGHT)  # See `_assign`.
+_MAX_CHUNKS_PER_ROW = 2**32 // (THREADS_PER_BLOCK * _LOADS_IN_FLIGHT)  # See `spread`.
 
 
 @partial(jax.jit, static_argnames="interpret")
@@ -41,22 +42,20 @@ def gather_dequantized(
 ) -> Array:
     """float32 rows from int8[slots, dim] codes and float32[slots] scales."""
     capacity, dim = len(codes), codes.shape[-1]
+    expect("codes", codes, jnp.int8, (capacity, dim))
     # The output is four fifths of the traffic, so it is the stores that are widest.
-    width = math.gcd(dim, WIDEST_CHUNK // 4)
-    per_row = dim // width
+    floats = Floats.of(codes, WIDEST_CHUNK // 4)
+    per_row = floats.per_row
 
     def gather_dequantized_kernel(
         lanes: Lanes, codes_ref: Ref, scales_ref: Ref, slots_ref: Ref, out_ref: Ref
     ) -> None:
         at = _assign(lanes, slots_ref, len(slots), capacity, per_row)
-        (packed,) = lanes.load(Chunks(codes_ref, width, per_row), at.in_column, at.slot, at.part)
-        (scale,) = lanes.load(Chunks(scales_ref, 4), at.in_column, at.slot)
-        packed = packed.astype(jnp.int32)  # After a bitcast, Mosaic would still deem it unsigned.
-        scale = lax.bitcast_convert_type(scale, jnp.float32)
-        values = [((packed << 24 - 8 * i) >> 24).astype(jnp.float32) * scale for i in range(width)]
-        lanes.store(Chunks(out_ref, 4 * width, per_row), values, at.in_batch, at.row, at.part)
+        values = floats.load(lanes, codes_ref, at.in_column, at.slot, at.part)
+        scale = load_float(lanes, scales_ref, at.in_column, at.slot)
+        out = Chunks(out_ref, 4 * floats.length, per_row)
+        lanes.store(out, [value * scale for value in values], at.in_batch, at.row, at.part)
 
-    expect("codes", codes, jnp.int8, (capacity, dim))
     expect("scales", scales, jnp.float32, (capacity,))
     expect("slots", slots, jnp.int32, (slots.size,))
     inputs, out = [codes, scales, slots], ShapeDtypeStruct((len(slots), dim), jnp.float32)
@@ -93,16 +92,22 @@ class _Assignment(NamedTuple):
     in_column: Array
 
 
-def _assign(lanes: Lanes, slots_ref: Ref, rows: int, capacity: int, per_row: int) -> _Assignment:
+def spread(lanes: Lanes, per_row: int) -> tuple[Array, Array]:
+    """Each lane's row and part, when rows of `per_row` chunks are laid end to end."""
     # A batch's chunks can outnumber 32 bits. So they are counted within a group of `per_row`
     # blocks, which holds exactly `block_size` rows.
     divisor = np.uint32(per_row)
     chunk = lax.rem(lanes.block, divisor) * lanes.block_size + lanes.lane
     row = lax.div(lanes.block, divisor) * lanes.block_size + lax.div(chunk, divisor)
+    return row, lax.rem(chunk, divisor)
+
+
+def _assign(lanes: Lanes, slots_ref: Ref, rows: int, capacity: int, per_row: int) -> _Assignment:
+    row, part = spread(lanes, per_row)
     in_batch = row < rows
     (slot,) = lanes.load(Chunks(slots_ref, 4), in_batch, row)
     in_column = in_batch & (slot < capacity)  # Unsigned, so a negative slot is too large.
-    return _Assignment(row, slot, lax.rem(chunk, divisor), in_batch, in_column)
+    return _Assignment(row, slot, part, in_batch, in_column)
 
 
 def _split_row(column: Array) -> tuple[int, int]:

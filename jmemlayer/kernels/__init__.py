@@ -16,11 +16,13 @@ from jax import Array
 from jmemlayer.jax_internals import deferred
 from jmemlayer.jax_internals.deferred import Target, Type
 from jmemlayer.jax_internals.tracing import is_tracing
-from jmemlayer.kernels import hashing, xla, xla_search
+from jmemlayer.kernels import composed, xla_search
 
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 
-_HOPPER = "9.0"
+# Compute capabilities: from the A100 to the B200. The kernels are compiled and checked for each.
+_PALLAS_GPUS = {"8.0", "8.9", "9.0", "10.0"}
+_MODULES = {"numba": "numba", "pallas": "pallas", "pallas_interpret": "pallas", "xla": "xla"}
 _PLATFORMS = {"numba": "cpu", "pallas": "gpu"}  # The other implementations run anywhere.
 
 
@@ -40,7 +42,7 @@ def resolve(implementation: Implementation, target: Target) -> Implementation:
     if implementation == "auto":
         if target.platform == "cpu":
             return "numba"
-        return "pallas" if target.compute_capability == _HOPPER else "xla"
+        return "pallas" if target.compute_capability in _PALLAS_GPUS else "xla"
     needs = _PLATFORMS.get(implementation)
     if needs and target.platform not in (needs, None):
         raise ValueError(
@@ -74,6 +76,10 @@ class Kernels:
         results = [(homes.shape, jnp.int32), (homes.shape, jnp.uint32)]
         return self._call("oldest", results, (stamps, homes), 1, window)
 
+    def claim(self, stamps: Array, homes: Array, limits: Array, **window: int) -> list[Array]:
+        results = _types_of(stamps, homes, limits)
+        return self._call("claim", results, (stamps, homes, limits), None, window)
+
     def gather(self, column: Array, slots: Array) -> Array:
         rows = slots.shape + column.shape[1:], column.dtype
         return self._call("gather", [rows], (column, slots), 1)[0]
@@ -92,6 +98,13 @@ class Kernels:
         """The hash and then `probe`, in a whole table: the slots, hits, homes and tags."""
         return self._call("locate", _located(query_keys), (tags, keys, query_keys), 2, window)
 
+    def assign(self, *operands: Array, **layout: int) -> list[Array]:
+        """It is defined in `composed.py`."""
+        *columns, query_keys, ranks, stamps = operands[:6]
+        results = _types_of(*columns, ranks, ranks, stamps)
+        results += [(ranks.shape, bool), *_types_of(query_keys)]
+        return self._call("assign", results, operands, None, layout)
+
     def locate_dequantized(
         self,
         tags: Array,
@@ -105,6 +118,29 @@ class Kernels:
         rows = query_keys.shape[:1] + codes.shape[1:], jnp.float32
         operands = tags, keys, codes, scales, query_keys
         return self._call("locate_dequantized", [*_located(query_keys), rows], operands, 4, window)
+
+    def sum_to_leaders(self, values: Array, leaders: Array) -> Array:
+        return self._call("sum_to_leaders", _types_of(values), (values, leaders))[0]
+
+    def pool(
+        self, rows: Array, slots: Array, offsets: Array, extras: dict[str, Array], missing: Any
+    ) -> Array:
+        """It is defined in `composed.py`."""
+        sums = (offsets.shape[0] - 1, rows.shape[1]), jnp.float32
+        return self._call(
+            "pool", [sums], (rows, slots, offsets, extras), None, {"missing": missing}
+        )[0]
+
+    def tally(
+        self, counters: Array, shared: list[Array], arrays: list[Array], conclude: Any
+    ) -> list[Array]:
+        def scalars(*lists: Any) -> Any:
+            return conclude(list(lists[0]), lists[1], [array[0] for array in lists[2]])[1]
+
+        results = _types_of(counters, *jax.eval_shape(scalars, counters, shared, arrays))
+        return self._call(
+            "tally", results, (counters, shared, arrays), None, {"conclude": conclude}
+        )
 
     def search(
         self, rows: Array, scales: Array, allowed: Array, start: Array, queries: Array, *, k: int
@@ -120,24 +156,30 @@ class Kernels:
         self,
         name: str,
         results: list[Type],
-        operands: tuple[Array, ...],
+        operands: tuple[Any, ...],
         columns: int | None = None,
-        window: dict[str, int] | None = None,
+        options: dict[str, Any] | None = None,
     ) -> list[Array]:
         """A kernel that only reads takes its `columns` first, and the batch after them."""
-        choice = _Choice(self.implementation, name, tuple((window or {}).items()))
-        return deferred.call(choice, results, *operands, shared=columns)
+        arrays, structure = jax.tree.flatten(operands)
+        choice = _Choice(self.implementation, name, structure, tuple((options or {}).items()))
+        return deferred.call(choice, results, *arrays, shared=columns)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Choice:
     implementation: Implementation
     name: str
-    window: tuple[tuple[str, int], ...]
+    structure: Any  # Of the operands, which may be lists or dicts of arrays.
+    options: tuple[tuple[str, Any], ...]
 
     def __call__(self, target: Target) -> Callable[..., Any]:
         implementation = resolve(self.implementation, target)
-        kernel = functools.partial(_load(implementation, self.name), **dict(self.window))
+        function = _load(implementation, self.name)
+
+        def kernel(*arrays: Array) -> Any:
+            return function(*self.structure.unflatten(arrays), **dict(self.options))
+
         if implementation == "xla" and target.platform == "gpu" and self.name.startswith("gather"):
             # On a GPU, XLA would repeat the read inside each fusion that uses it. Some of those
             # come after the column is written, so it would copy the column to keep the old one.
@@ -147,47 +189,19 @@ class _Choice:
 
 def _load(implementation: Implementation, name: str) -> Callable[..., Any]:
     """Numba and Pallas are slow to import, so each waits until a program needs it."""
-    if implementation == "numba":
-        return getattr(importlib.import_module("jmemlayer.kernels.numba"), name)
-    if name == "search":
+    if (implementation, name) == ("xla", "search"):
         return xla_search.search
-    if name in _UNFUSED:
-        return functools.partial(_UNFUSED[name], Kernels(implementation))
-    if implementation == "xla" or name == "argmax_by_key":
-        return getattr(xla, name)
-    kernel = getattr(importlib.import_module("jmemlayer.pallas_kernels"), name)
-    return functools.partial(kernel, interpret=implementation == "pallas_interpret")
+    module = importlib.import_module(f"jmemlayer.kernels.{_MODULES[implementation]}")
+    if not hasattr(module, name):
+        return functools.partial(getattr(composed, name), Kernels(implementation))
+    if implementation == "pallas_interpret":
+        return functools.partial(getattr(module, name), interpret=True)
+    return getattr(module, name)
+
+
+def _types_of(*arrays: Array) -> list[Type]:
+    return [(array.shape, array.dtype) for array in arrays]
 
 
 def _located(query_keys: Array) -> list[Type]:
     return [(query_keys.shape[:1], dtype) for dtype in (jnp.int32, bool, jnp.int32, jnp.uint32)]
-
-
-def _locate(
-    run: Kernels, tags: Array, keys: Array, query_keys: Array, **window: int
-) -> list[Array]:
-    size = window["bucket_size"]
-    homes, query_tags = hashing.address(query_keys[:, 0], query_keys[:, 1], len(tags) // size, size)
-    homes = homes.astype(jnp.int32)
-    slots = run.probe(tags, keys, query_tags, query_keys, homes, **window)
-    return [slots, slots >= 0, homes, query_tags]
-
-
-def _locate_dequantized(
-    run: Kernels,
-    tags: Array,
-    keys: Array,
-    codes: Array,
-    scales: Array,
-    query_keys: Array,
-    **window: int,
-) -> list[Array]:
-    located = run.locate(tags, keys, query_keys, **window)
-    return [*located, run.gather_dequantized(codes, scales, located[0])]
-
-
-# Only Numba gains from having these as one kernel.
-_UNFUSED: dict[str, Callable[..., list[Array]]] = {
-    "locate": _locate,
-    "locate_dequantized": _locate_dequantized,
-}

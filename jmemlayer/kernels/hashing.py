@@ -3,11 +3,11 @@
 `address` uses only operators, so the same lines serve JAX arrays and the native CPU kernels.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 HASH_VERSION = 1
 FIRST_TAG = 2  # Lower tags mark empty and deleted slots.
@@ -46,8 +46,26 @@ def address(low: Word, high: Word, num_buckets: Word, bucket_size: Word) -> tupl
     return home, ((first & 0xFFFF) * (2**16 - FIRST_TAG) >> 16) + FIRST_TAG
 
 
+class Address(NamedTuple):
+    """`address`, for a table of `num_buckets`, or for any of its shards of `num_slots`."""
+
+    num_slots: int
+    num_buckets: int
+    bucket_size: int
+
+    def __call__(self, low: Array, high: Array) -> tuple[Array, Array]:
+        homes, tags = address(low, high, self.num_buckets, self.bucket_size)
+        if self.num_slots < self.num_buckets * self.bucket_size:
+            homes = lax.rem(homes, np.uint32(self.num_slots))
+        return homes, tags
+
+
 def uniform(keys: Array, stream: Array) -> Array:
     """float32 values in [0, 1), fixed by `uint32[..., 2]` keys and a `stream` that broadcasts."""
-    first, second = mix_key(keys[..., 0], keys[..., 1])
+    return uniform_from_words(keys[..., 0], keys[..., 1], stream)
+
+
+def uniform_from_words(low: Array, high: Array, stream: Array) -> Array:
+    first, second = mix_key(low, high)
     bits = mix(mix(first + mix(stream)) ^ second)
     return (bits >> 8).astype(jnp.float32) * 2.0**-24

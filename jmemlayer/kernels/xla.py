@@ -5,7 +5,11 @@ slot is the `max_probe <= bucket_size` slots from it onwards, wrapping inside it
 A home or slot outside the table marks padding: nothing is read or written for it.
 """
 
+from collections.abc import Callable, Sequence
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jmemlayer.kernels import hashing
@@ -17,6 +21,12 @@ NO_STAMP = 0xFFFFFFFF
 _PROBE_STRIDE = 16  # Slots examined by each turn of the probe's loop.
 # More cells mean fewer rounds, for as long as they stay in the cache.
 _FEWEST_CELLS_PER_KEY, _MOST_CELLS_PER_KEY, _CACHED_CELLS = 4, 16, 2**16
+
+
+def address(keys: Array, num_slots: int, num_buckets: int, bucket_size: int) -> tuple[Array, Array]:
+    """The int32 home and the tag of each key, in a table or in a shard that has `num_slots`."""
+    homes, tags = hashing.Address(num_slots, num_buckets, bucket_size)(keys[:, 0], keys[:, 1])
+    return homes.astype(jnp.int32), tags
 
 
 def probe(
@@ -70,6 +80,40 @@ def oldest(stamps: Array, homes: Array, *, bucket_size: int, max_probe: int) -> 
     return jnp.where(inside, slots, -1), jnp.where(inside, seen.min(axis=1), jnp.uint32(NO_STAMP))
 
 
+def claim(
+    stamps: Array, homes: Array, limits: Array, *, bucket_size: int, max_probe: int
+) -> tuple[Array, Array, Array]:
+    """Each entry in turn, from the last, takes its `oldest` slot if the stamp is below its limit.
+
+    Returns `stamps` with `NO_STAMP` in the slots that were taken; and each entry's slot and the
+    stamp that was there, or -1 and 0.
+
+    Here all entries ask at once. Of those that ask for one slot the last holds it, and the others
+    ask for their next in the following round, which ends as taking turns would.
+    """
+    distances = jnp.arange(max_probe, dtype=jnp.int32)
+    positions = jnp.arange(len(homes), dtype=jnp.int32)
+
+    def ask(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        moving, slots, distance, stamp = state
+        seen = stamps.at[_slots_at(homes[:, None], distances, bucket_size)].get(mode="clip")
+        unasked = seen >= stamp[:, None] + (distances <= distance[:, None])
+        seen = jnp.where(unasked, seen, jnp.uint32(NO_STAMP))
+        distance = jnp.where(moving, lax.argmin(seen, 1, jnp.int32), distance)
+        stamp = jnp.where(moving, seen.min(axis=1), stamp)
+        asked = jnp.where(stamp < limits, _slots_at(homes, distance, bucket_size), -1)
+        slots = jnp.where(moving, asked, slots)
+        ranks = jnp.where(slots >= 0, positions, -1)
+        holders = argmax_by_key(slots.astype(jnp.uint32)[:, None], ranks)
+        return holders != ranks, slots, distance, stamp
+
+    nothing = jnp.full_like(homes, -1)
+    state: tuple[Array, ...] = _inside(stamps, homes), nothing, nothing, jnp.zeros_like(limits)
+    _, slots, _, stamp = lax.while_loop(lambda state: state[0].any(), ask, state)
+    taken = scatter(stamps, slots, jnp.full_like(limits, NO_STAMP))
+    return taken, slots, jnp.where(slots >= 0, stamp, 0)
+
+
 def gather(column: Array, slots: Array) -> Array:
     """`column[slots]`, bit for bit, with zeros for padding. Rows have any shape and dtype."""
     return column.at[slots].get(mode="fill", fill_value=0, wrap_negative_indices=False)
@@ -121,6 +165,57 @@ def argmax_by_key(keys: Array, ranks: Array) -> Array:
 
     start = jnp.full(count, -1, jnp.int32), jnp.uint32(0x9E3779B1)
     return lax.while_loop(lambda state: (live & (state[0] < 0)).any(), race, start)[0]
+
+
+def max_to_leaders(values: Array, leaders: Array) -> Array:
+    """Each group's maximum, at the position that `argmax_by_key` gave for it."""
+    return values.at[leaders].max(values, mode="drop", wrap_negative_indices=False)
+
+
+def sum_to_leaders(values: Array, leaders: Array) -> Array:
+    """Each group's sum of float32 rows, at its leader, with the same rounding on every run."""
+    return lax.platform_dependent(values, leaders, cpu=scattered_sums, default=sorted_sums)
+
+
+def scattered_sums(values: Array, leaders: Array) -> Array:
+    leads = leaders == jnp.arange(len(leaders), dtype=jnp.int32)
+    repeats = jnp.where(leads[:, None], values, 0).at[jnp.where(leads, -1, leaders)]
+    return repeats.add(values, mode="drop", wrap_negative_indices=False)
+
+
+def sorted_sums(values: Array, leaders: Array) -> Array:
+    """For accelerators, whose scatter adds floats in whatever order the threads arrive."""
+    groups, order = lax.sort_key_val(leaders, jnp.arange(len(leaders), dtype=jnp.int32))
+
+    def add(left: tuple[Array, Array], right: tuple[Array, Array]) -> tuple[Array, Array]:
+        return right[0], jnp.where((left[0] == right[0])[:, None], left[1] + right[1], right[1])
+
+    _, running = lax.associative_scan(add, (groups, values[order]))
+    is_last = jnp.append(groups[1:] != groups[:-1], True)
+    return scatter(jnp.zeros_like(values), jnp.where(is_last, groups, -1), running)
+
+
+def owners(offsets: Array, count: int) -> Array:
+    """Which of the lists that start at `offsets` each of `count` members lies in."""
+    return jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop").cumsum() - 1
+
+
+def tally(
+    counters: Array,
+    shared: Sequence[Array],
+    arrays: Sequence[Array],
+    *,
+    conclude: Callable[..., Any],
+) -> list[Array]:
+    """Sums each of `arrays`, and returns the counters and the scalars that `conclude` then gives.
+
+    `conclude(counters, shared, sums)` takes three lists of scalars, and returns two.
+    """
+    # In one pass: on a CPU, each `sum` would be four operations.
+    zeros = [np.zeros((), array.dtype) for array in arrays]
+    sums = lax.reduce(list(arrays), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
+    advanced, results = conclude(list(counters), list(shared), sums)
+    return [jnp.stack(advanced), *results]
 
 
 def _take(values: Array, indices: Array) -> Array:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh
@@ -47,10 +48,16 @@ class Descent:
         return self.optimizer.step(partition, rows.astype(jnp.float32), values["rows"])
 
     def initial_rows(self, keys: Array) -> Array:
-        """They depend on the ID and the seed alone: not on the slot, the step or the mesh."""
         elements = jnp.arange(self.optimizer.dim, dtype=jnp.uint32)
-        draws = hashing.uniform(keys[..., None, :], hashing.mix(jnp.uint32(self.seed)) + elements)
-        return ((draws - 0.5) * (math.sqrt(12) * self.init_scale)).astype(self.optimizer.dtype)
+        values = self.initial_value(keys[..., :1], keys[..., 1:], elements)
+        return values.astype(self.optimizer.dtype)
+
+    def initial_value(self, low: Array, high: Array, element: Array) -> Array:
+        """It depends on the ID and the seed alone: not on the slot, the step or the mesh."""
+        stream = hashing.mix(np.array([self.seed], np.uint32))[0] + element
+        draws = hashing.uniform_from_words(low, high, stream)
+        values = (draws - 0.5) * (math.sqrt(12) * self.init_scale)
+        return values.astype(self.optimizer.dtype).astype(jnp.float32)
 
 
 class HashEmbedding(TableLayer):
@@ -137,23 +144,42 @@ class HashEmbedding(TableLayer):
         lists = Lists.of(ids.shape, mask, weights, offsets, pooling)
         frozen = self.deterministic if deterministic is None else deterministic
         purpose = "frozen" if frozen else self.purpose
+        # A step that only writes uses initial rows too, so that either caches a pool item alike.
+        training = purpose == "gradient" or (purpose == "write" and not self.spec.frozen)
+        rows, slots, sums = self._look_up(ids, lists, training)
         if purpose == "gradient":
-            rows = self._rows_or_initial(ids)
             batch = batches.make_batch(self.spec, ids, rows, mask=lists.mask, feature=feature)
             # The gradient of the zeros that are supplied is the gradient of these rows.
-            zeros = self._record(batch)
+            zeros = self._record(batch._replace(slots=slots))
             rows = rows if zeros is None else rows + zeros.astype(rows.dtype)
-        elif purpose == "write" and not self.spec.frozen:
-            rows = self._rows_or_initial(ids)  # So a pool item is cached alike by either step.
-        elif purpose is None:
-            rows = audit.refuse_autodiff(self.read(ids).rows, _NEVER_TRAINED)
-        else:
-            rows = self.read(ids).rows
-        return lists.pool(rows)
+        pooled = lists.pool(rows, sums)
+        return audit.refuse_autodiff(pooled, _NEVER_TRAINED) if purpose is None else pooled
 
-    def _rows_or_initial(self, ids: Int64) -> Array:
+    def _look_up(
+        self, ids: Int64, lists: Lists, training: bool
+    ) -> tuple[Array, Array | None, Array | None]:
+        """Each ID's row; its slot, in training; and each list's sum, if a kernel adds them up."""
         assert isinstance(self.rule, Descent)
-        rows, keep, _ = self.table.read(ids)
-        if self.spec.shares_home:
-            keep |= ~self.table.has_room(ids)
-        return jnp.where(keep[..., None], rows, self.rule.initial_rows(ids.words))
+        sums = None
+        if lists.pooling and self._pools_in_kernel(ids):
+            missing = self.rule.initial_value if training else None
+            sums, rows, slots = self.table.pool(
+                ids, lists.bounds(ids.shape), lists.factors, missing
+            )
+        elif training:
+            rows, slots = self.table.read_with_slots(ids)
+        else:
+            return self.read(ids).rows, None, None
+        if training:
+            keep = slots >= 0
+            if self.spec.shares_home:
+                keep |= ~self.table.has_room(ids)
+            rows = jnp.where(keep[..., None], rows, self.rule.initial_rows(ids.words))
+        return rows, slots, sums
+
+    def _pools_in_kernel(self, ids: Int64) -> bool:
+        """Whether the GPU's kernel can add up the rows straight from the table."""
+        spec = self.spec
+        as_stored = not (self.purpose == "serve" or self._rounds_reads or spec.shares_home)
+        on_one_gpu = spec.placement is None and spec.likely_implementation.startswith("pallas")
+        return as_stored and on_one_gpu and 0 not in ids.shape

@@ -1,5 +1,6 @@
 """Combines the rows of lists of IDs, whether the lists are padded or jagged."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -7,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jmemlayer.kernels import xla
+from jmemlayer.layers.writeback import straight_through
 from jmemlayer.table import batches, explicit
 
 Pooling = Literal["sum", "mean"] | None
@@ -18,8 +21,8 @@ class Lists(NamedTuple):
     pooling: Pooling
     mask: Array | None
     weights: Array | None
-    owners: Array | None  # For jagged lists, the one that each ID belongs to.
-    count: Any  # The number of jagged lists.
+    offsets: Array | None = None  # For jagged lists.
+    owners: Array | None = None  # For jagged lists, the one that each ID belongs to.
 
     @classmethod
     def of(
@@ -34,20 +37,36 @@ class Lists(NamedTuple):
         if weights is not None:
             weights = batches.expect_shape("weights", jnp.asarray(weights, jnp.float32), shape)
         if offsets is None:
-            return cls(pooling, mask, weights, None, 0)
+            return cls(pooling, mask, weights)
         if pooling is None or len(shape) != 1:
             raise ValueError(
                 f"offsets= needs flat IDs and pooling='sum' or 'mean', not IDs of shape {shape}"
                 f" and pooling={pooling!r}"
             )
-        offsets = check_offsets(offsets, shape[0])
-        count = offsets.shape[0] - 1
-        owners = jnp.zeros(shape, jnp.int32).at[offsets].add(1, mode="drop").cumsum() - 1
-        listed = (owners >= 0) & (owners < count)
-        return cls(pooling, listed if mask is None else listed & mask, weights, owners, count)
+        offsets = jnp.asarray(check_offsets(offsets, shape[0]), jnp.int32)
+        owners = xla.owners(offsets, shape[0])
+        listed = (owners >= 0) & (owners < offsets.shape[0] - 1)
+        return cls(pooling, listed if mask is None else listed & mask, weights, offsets, owners)
 
-    def pool(self, rows: Array) -> Array:
-        """One row for each list; or without pooling, for each ID."""
+    @property
+    def factors(self) -> Array | None:
+        """What each ID's row is multiplied by: its weight, or 0 for padding."""
+        if self.mask is None:
+            return self.weights
+        return jnp.where(self.mask, jnp.float32(1) if self.weights is None else self.weights, 0)
+
+    def bounds(self, shape: tuple[int, ...]) -> Array:
+        """The offsets of the lists, among the flattened IDs of `shape`."""
+        if self.offsets is not None:
+            return self.offsets
+        return shape[-1] * jnp.arange(math.prod(shape[:-1]) + 1, dtype=jnp.int32)
+
+    def pool(self, rows: Array, sums: Array | None = None) -> Array:
+        """One row for each list; or without pooling, for each ID.
+
+        `sums` are the lists' weighted sums, if a kernel has them already. Then `rows` only carry
+        the gradient, and XLA computes them only if that of the weights is wanted.
+        """
         dtype, weights = rows.dtype, self.weights
         mask = jnp.ones(rows.shape[:-1], bool) if self.mask is None else self.mask
         rows = jnp.where(mask[..., None], rows, 0)
@@ -56,6 +75,8 @@ class Lists(NamedTuple):
             rows = rows * weights[..., None]
         if self.pooling:
             rows = self._sum(rows)
+        if sums is not None:
+            rows = straight_through(rows, sums.reshape(rows.shape))
         if self.pooling == "mean":
             total = self._sum((mask if weights is None else weights)[..., None])
             rows = rows / jnp.where(total == 0, 1, total)
@@ -63,11 +84,12 @@ class Lists(NamedTuple):
 
     def _sum(self, rows: Array) -> Array:
         rows = rows.astype(jnp.float32)
-        if self.owners is None:
+        if self.offsets is None:
             return rows.sum(axis=-2)
+        count = self.offsets.shape[0] - 1
 
         def add(rows: Array, owners: Array) -> Array:
-            sums = jnp.zeros((self.count, rows.shape[-1]), jnp.float32).at[owners]
+            sums = jnp.zeros((count, rows.shape[-1]), jnp.float32).at[owners]
             return sums.add(rows, mode="drop", wrap_negative_indices=False)
 
         return explicit.automatic(add, explicit.spread, rows, self.owners)

@@ -149,7 +149,7 @@ class TableLayer(nnx.Module):
                 return supplied
             return miss(self.spec, keys.shape[:-1])
         lookup = self.table.read(ids)
-        if _as_served.value and not self.spec.is_int8:
+        if self._rounds_reads:
             return lookup._replace(rows=round_trip(lookup.rows))
         return lookup
 
@@ -181,6 +181,10 @@ class TableLayer(nnx.Module):
             return None
         ledger = self.ledger.get_raw_value()
         return "frozen" if ledger.frozen else ledger.scope.purpose
+
+    @property
+    def _rounds_reads(self) -> bool:
+        return _as_served.value and not self.spec.is_int8
 
     def _record(self, batch: batches.Batch) -> Any:
         """Adds to the ledger, and returns what was supplied for this record, if anything."""

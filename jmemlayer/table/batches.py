@@ -30,6 +30,7 @@ class Batch(NamedTuple):
     tiers: Any = None
     background: Any = None
     stamps: Any = None  # Only for entries that move from another table.
+    slots: Any = None  # Where a read found each ID, if the table has not changed since.
 
 
 def make_batch(

@@ -18,13 +18,13 @@ def locate(spec: TableSpec, columns: Columns, keys: Array) -> Array:
     return _by_id(spec, columns, keys, lambda shard, keys, live, _: shard.locate(keys, live).slots)
 
 
-def read(spec: TableSpec, columns: Columns, keys: Array) -> tuple[Array, Array, Array | None]:
-    """Rows, whether each was found, and feature words if the table has any."""
+def read(spec: TableSpec, columns: Columns, keys: Array, slots: bool = False) -> tuple[Any, ...]:
+    """Rows, whether each was found, feature words if the table has any, and perhaps `slots`."""
 
     def answer(shard: Shard, keys: Array, live: Array | None, _: Any) -> tuple[Any, ...]:
         located, rows = shard.locate_rows(keys, live)
         features = shard.gather("features", located.slots) if spec.num_features else None
-        return rows, located.found, features
+        return rows, located.found, features, located.slots if slots else None
 
     return _by_id(spec, columns, keys, answer)
 

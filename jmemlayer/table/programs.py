@@ -2,25 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
+from jmemlayer import kernels
 from jmemlayer.jax_internals import audit, deferred
 from jmemlayer.jax_internals.ordering import after
 from jmemlayer.kernels import hashing
 from jmemlayer.kernels.quantization import quantize_columns
-from jmemlayer.table import batches, eviction, grouping, lookups, routing, updates
+from jmemlayer.table import accounts, batches, eviction, grouping, lookups, routing, updates
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import DELETED_TAG, FIRST_TAG
 from jmemlayer.table.ids import Int64
-from jmemlayer.table.results import Lookup, Metrics, WriteReport
-from jmemlayer.table.shard import Columns, Grant, SlotRequest
-from jmemlayer.table.spec import CLOCK, SIZE, WRITES, TableSpec
+from jmemlayer.table.results import Lookup, WriteReport
+from jmemlayer.table.shard import Columns, SlotRequest
+from jmemlayer.table.spec import SIZE, WRITES, TableSpec
 
 _jit = functools.partial(jax.jit, static_argnums=0)
 
@@ -32,15 +32,36 @@ def locate(spec: TableSpec, arrays: Columns, keys: Array) -> Array:
 
 @_jit
 def read(spec: TableSpec, arrays: Columns, keys: Array) -> Lookup:
-    rows, found, features = _look_up(spec, lookups.read, arrays, keys)
+    rows, found, features, _ = _look_up(spec, lookups.read, arrays, keys)
     if features is None:
         features = jnp.zeros((*found.shape, 0, 2), jnp.uint32)
     return Lookup(rows, found, Int64(features))
 
 
 @_jit
+def read_with_slots(spec: TableSpec, arrays: Columns, keys: Array) -> tuple[Array, Array]:
+    rows, _, _, slots = _look_up(spec, functools.partial(lookups.read, slots=True), arrays, keys)
+    return rows, slots
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def pool(
+    spec: TableSpec,
+    arrays: Columns,
+    slots: Array,
+    offsets: Array,
+    extras: Columns,
+    missing: Callable[..., Array] | None,
+) -> Array:
+    """The kernel of that name, on a table that is not sharded."""
+    extras = extras | ({"scales": arrays["scales"]} if spec.is_int8 else {})
+    operands = lax.stop_gradient((arrays["rows"], slots, offsets, extras))
+    return kernels.Kernels(spec.implementation).pool(*operands, missing)
+
+
+@_jit
 def has_room(spec: TableSpec, arrays: Columns, keys: Array, now: Array | None) -> Array:
-    now = _time(arrays[spec.counters_name], now)
+    now = accounts.time(arrays[spec.counters_name], now)
     return _look_up(spec, lookups.has_room, arrays, keys, now)
 
 
@@ -68,29 +89,26 @@ def _update(
     reads: Any,
     rule: updates.Rule,
 ) -> tuple[Columns, WriteReport]:
-    def run(columns: Columns, counters: Array, batch: Batch, now: Any) -> tuple[Any, ...]:
-        now = _time(counters, now)
+    def run(columns: Columns, counters: Array, batch: Batch, given_time: Any) -> tuple[Any, ...]:
+        now = accounts.time(counters, given_time)
         request, values = _request(spec, batch, rule, now, counters[WRITES])
         # Entries that move from another table displace nothing.
         policy = spec if batch.stamps is None else dataclasses.replace(spec, eviction=None)
         columns, (grant, changed, set_aside) = updates.update(
             policy, columns, request, values, batch.mask, rule, now, counters[WRITES]
         )
-        metrics, live = _metrics(spec, request, grant, batch.mask, set_aside, now)
-        size = counters[SIZE] + (metrics["inserts"] - metrics["evictions"]).astype(jnp.uint32)
-        advanced = jnp.stack([jnp.maximum(counters[CLOCK], now), counters[WRITES] + 1, size])
-        counters = jnp.where(live > 0, advanced, counters)  # Mere padding leaves no trace.
-        occupancy = size.astype(jnp.float32) / float(spec.geometry.capacity)
+        counters, metrics = accounts.settle(
+            spec, counters, given_time, request, grant, batch.mask, set_aside
+        )
         written = batch.mask & request.storable & (grant.slots >= 0) & ~set_aside
-        evicted = grant.leads & grant.evicted
         entries = (
             written,
             jnp.where(written, grant.slots, -1),
-            evicted,
-            Int64(jnp.where(evicted[:, None], grant.evicted_keys, 0)),
+            grant.evicted,
+            Int64(grant.evicted_keys),
             changed,
         )
-        return columns, counters, entries, Metrics(occupancy=occupancy, **metrics)
+        return columns, counters, entries, metrics
 
     arrays, (entries, metrics) = _change(spec, run, arrays, batch, reads, now)
     return arrays, WriteReport._make([*entries, metrics])
@@ -118,11 +136,10 @@ def _put(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> Columns:
         slots = batch.keys[:, 0]
         live = (slots >= 0) & (slots < spec.geometry.capacity) & batch.mask
         before = lookups.take(spec, {"tags": columns["tags"]}, slots)["tags"]
-        added, removed = _sums(
-            spec, *(live & (tags >= FIRST_TAG) for tags in (batch.values["tags"], before))
-        )
+        added, removed = (live & (tags >= FIRST_TAG) for tags in (batch.values["tags"], before))
+        growth = (added.astype(jnp.uint32) - removed).sum(dtype=jnp.uint32)
         columns = updates.put(spec, columns, slots, batch.values, after(live, before))
-        return columns, counters.at[SIZE].add((added - removed).astype(jnp.uint32)), None, None
+        return columns, counters.at[SIZE].add(growth), None, None
 
     return _change(spec, run, arrays, batch, reads)[0]
 
@@ -189,32 +206,10 @@ def _request(
     admitted = jnp.ones(count, bool)
     if spec.admission < 1 and batch.stamps is None:
         admitted = hashing.uniform(batch.keys, writes) < spec.admission
-    request = SlotRequest(batch.keys, stamps, batch.tiers, finite_rows(rows), admitted)
+    request = SlotRequest(batch.keys, stamps, batch.tiers, finite_rows(rows), admitted, batch.slots)
     values = batch.values | {"rows": rows}
     # Before routing, so that only the codes cross the network.
     return request, quantize_columns(values) if spec.is_int8 else values
-
-
-def _metrics(
-    spec: TableSpec, request: SlotRequest, grant: Grant, live: Array, set_aside: Array, now: Array
-) -> tuple[dict[str, Array], Array]:
-    """All of `Metrics` but the occupancy; and the number of live entries."""
-    absent = grant.leads & request.storable & (grant.slots < 0)
-    aged = grant.leads & grant.evicted & ~grant.evicted_background
-    masks = {
-        "hits": grant.leads & (grant.slots >= 0) & ~grant.inserted,
-        "inserts": grant.leads & grant.inserted,
-        "evictions": grant.leads & grant.evicted,
-        "refusals": absent & request.admitted,
-        "unadmitted": absent & ~request.admitted,
-        "non_finite": live & ~request.storable | set_aside & grant.leads,
-    }
-    ages = jnp.where(aged, jnp.maximum(now, grant.evicted_at) - grant.evicted_at, 0)
-    *counts, num_aged, num_live, age = _sums(
-        spec, *masks.values(), aged, live, ages.astype(jnp.float32)
-    )
-    age /= jnp.maximum(num_aged, 1).astype(jnp.float32)
-    return dict(zip(masks, counts, strict=True), eviction_age=age), num_live
 
 
 def finite_rows(rows: Array) -> Array:
@@ -223,22 +218,8 @@ def finite_rows(rows: Array) -> Array:
     return jnp.isfinite(jnp.dot(rows.astype(jnp.float32), weights, precision="highest"))
 
 
-def _time(counters: Array, now: Array | None) -> Array:
-    return jnp.minimum(counters[CLOCK] + 1, jnp.uint32(eviction.MAX_TIME)) if now is None else now
-
-
 def _columns(spec: TableSpec, arrays: Columns) -> Columns:
     return {column.name: lax.stop_gradient(arrays[column.name]) for column in spec.columns}
-
-
-def _sums(spec: TableSpec, *arrays: Array) -> Sequence[Array]:
-    """Masks count as int32."""
-    numbers = tuple(x.astype(jnp.int32) if x.dtype == bool else x for x in arrays)
-    if not spec.on_one_cpu:
-        return [x.sum(dtype=x.dtype) for x in numbers]
-    # In one pass: there, each `sum` would be four operations.
-    zeros = tuple(np.zeros((), x.dtype) for x in numbers)
-    return lax.reduce(numbers, zeros, lambda a, b: tuple(map(lax.add, a, b)), (0,))
 
 
 def _at_least_one(array: Array) -> Array:

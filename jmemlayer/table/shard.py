@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jmemlayer import kernels
 from jmemlayer.jax_internals.ordering import after
+from jmemlayer.kernels import xla
 from jmemlayer.table import eviction, grouping
 from jmemlayer.table.spec import BOOKKEEPING, TableSpec
 
@@ -33,6 +34,7 @@ class SlotRequest(NamedTuple):
     tiers: Array | None
     storable: Array  # If false, the entry only keeps its ID from eviction.
     admitted: Array  # If false, the ID is written where it is present, and not added.
+    known: Array | None = None  # Where `locate` found it, if the table has not changed since.
 
 
 class Grant(NamedTuple):
@@ -72,7 +74,7 @@ class Shard:
     def locate(self, keys: Array, live: Array | None = None) -> Located:
         """Discovery: where each live ID is, if anywhere. It changes nothing."""
         stored, window = (self.columns["tags"], self.columns["keys"]), self.spec.geometry.window
-        if self.spec.on_one_cpu:
+        if self.spec.placement is None:
             slots, found, homes, tags = self._kernels.locate(*stored, keys, **window)
             if live is not None:
                 slots, found = jnp.where(live, slots, -1), live & found
@@ -111,61 +113,39 @@ class Shard:
         )
         return self._global(slots), stamps
 
-    def claim(
-        self, homes: Array, limits: Array, found: Array, wanting: Array
-    ) -> tuple[Array, Array]:
-        """Action: a slot for each new ID that can have one, and the stamp that was there.
-
-        In each round, every waiting ID asks for the best slot of its window, and the one that
-        comes last in the batch gets it. The slots in `found` are never taken. The stamps of all
-        the batch's slots may be left pinned, for the caller to set.
-        """
-
-        def claim_round(state: tuple[Array, ...]) -> tuple[Array, ...]:
-            stamps, to_pin, waiting, claimed, replaced = state
-            shard = Shard(self.spec, {"stamps": stamps})
-            shard.scatter("stamps", to_pin, jnp.uint32(eviction.PINNED))
-            asked, seen = shard.oldest(jnp.where(waiting, homes, -1))
-            waiting &= seen < limits
-            leaders = grouping.find_leaders(self.spec.implementation, asked, waiting)
-            won = leaders == grouping.positions(asked)
-            claimed, replaced = jnp.where(won, asked, claimed), jnp.where(won, seen, replaced)
-            to_pin = jnp.where(won, asked, -1)
-            return shard.columns["stamps"], to_pin, waiting & ~won, claimed, replaced
-
-        found = after(found, self._reads.pop("stamps", ()))
-        nothing = jnp.full_like(found, -1), jnp.zeros_like(limits)
-        state: tuple[Array, ...] = self.columns["stamps"], found, wanting, *nothing
-        self.columns["stamps"], _, _, claimed, replaced = lax.while_loop(
-            lambda state: state[2].any(), claim_round, state
-        )
-        return claimed, replaced
-
     def assign(self, request: SlotRequest, live: Array, now: Array) -> Grant:
-        """Finds or makes a slot for each of some distinct IDs, and stamps it."""
-        policy = self.spec.eviction
-        found, present, homes, tags = self.locate(request.keys, live)
-        previous = self.gather("stamps", found)
-        limits = eviction.limit(policy, now, request.stamps)
-        wanting = live & request.storable & request.admitted & ~present
-        claimed, replaced = self.claim(homes, limits, found, wanting)
+        """Finds or makes a slot for each live ID, and stamps it. An ID may be repeated.
 
+        The batch's own IDs are never evicted. New IDs choose in turn, from the end of the batch.
+        """
+        policy, geometry, names = self.spec.eviction, self.spec.geometry, ("tags", "keys", "stamps")
+        ranks = grouping.ranks(live, preferred=request.storable)
+        ranks = after(ranks, [self._reads.pop(name, ()) for name in names])
+        limits = jnp.where(request.admitted, eviction.limit(policy, now, request.stamps), 0)
+        known = [] if request.known is None else [self._local(request.known)]
+        *columns, leaders, slots, previous, inserted, evicted_keys = self._kernels.assign(
+            *(self.columns[name] for name in names),
+            *(request.keys, ranks, request.stamps, limits, *known),
+            num_buckets=geometry.num_buckets,
+            **geometry.window,
+        )
+        self.columns.update(zip(names, columns, strict=True))
+
+        slots, replaced = self._global(slots), jnp.where(inserted, previous, eviction.FREE)
         evicted = replaced != eviction.FREE
-        victims = jnp.where(evicted, claimed, -1)
-        evicted_keys = self.gather("keys", victims)
-        slots = jnp.maximum(found, claimed)
         victim_tiers = jnp.zeros(slots.shape, jnp.uint8)
         if request.tiers is not None:
-            victim_tiers = self.gather("tiers", victims)
-            self.scatter("tiers", jnp.where(request.stamps > previous, slots, -1), request.tiers)
-        self.scatter("tags", claimed, tags)
-        self.scatter("keys", claimed, request.keys)
-        # A late event or a shorter lifetime never brings an ID's eviction forward.
-        self.scatter("stamps", slots, jnp.maximum(previous, request.stamps))
+            victim_tiers = self.gather("tiers", jnp.where(evicted, slots, -1))
+            stamps, tiers = (
+                xla.max_to_leaders(x, leaders) for x in (request.stamps, request.tiers)
+            )
+            self.scatter("tiers", jnp.where(inserted | (stamps > previous), slots, -1), tiers)
         return Grant(
-            slots=slots,
-            leads=live,
-            inserted=claimed >= 0,
+            slots=jnp.where(
+                live, slots.at[leaders].get(mode="clip", wrap_negative_indices=False), -1
+            ),
+            leads=leaders == grouping.positions(live),
+            inserted=inserted,
             evicted=evicted,
             evicted_keys=evicted_keys,
             evicted_at=eviction.last_written(policy, replaced, victim_tiers),

@@ -188,6 +188,25 @@ class Table:
         keys, now = batches.make_keys(ids), batches.make_time(now)
         return self._noted(programs.has_room(self.spec, self.arrays, keys, now))
 
+    def read_with_slots(self, ids: Int64 | np.ndarray) -> tuple[Array, Array]:
+        """The rows of `read` and the slots of `locate`, from one search."""
+        return self._noted(programs.read_with_slots(self.spec, self.arrays, batches.make_keys(ids)))
+
+    def pool(
+        self, ids: Int64, offsets: Array, weights: Array | None, missing: Any = None
+    ) -> tuple[Array, Array, Array]:
+        """The weighted sums of lists of rows, on one device; and then `read_with_slots`' results.
+
+        Unless those rows are used, none is gathered. If they are, pass what they feed to a later
+        write's `after`. `kernels.composed.pool` describes the arguments.
+        """
+        keys = batches.make_keys(ids)
+        rows, slots = programs.read_with_slots(self.spec, self.arrays, keys)
+        extras = {} if weights is None else {"weights": weights.reshape(-1)}
+        extras |= {"keys": keys.reshape(-1, 2)} if missing else {}
+        sums = programs.pool(self.spec, self.arrays, slots.reshape(-1), offsets, extras, missing)
+        return self._noted(sums), rows, slots
+
     def take(self, slots: Any) -> dict[str, Array]:
         """Each column's entries at `slots`, as they are stored; zeros for -1."""
         return self._noted(programs.take(self.spec, self.arrays, jnp.asarray(slots, jnp.int32)))

@@ -116,21 +116,21 @@ def _assign(spec: TableSpec, now: Array) -> Step:
         return spec.geometry.address(request.keys)[0]
 
     if spec.placement is None:
-        return _once_for_each_id(spec, step)
+        return step
     # Who gets a contested slot must not depend on the mesh, so an owner sees all claims at once.
-    return _once_for_each_id(
-        spec, routing.at_owners(spec, _once_for_each_id(spec, step), homes, "everything")
-    )
+    return _once_for_each_id(spec, routing.at_owners(spec, step, homes, "everything"))
 
 
 def _once_for_each_id(spec: TableSpec, step: Step) -> Step:
+    """So that a popular ID crosses the network once from each device."""
+
     def deduplicated(columns: Columns, request: SlotRequest, live: Array) -> tuple[Columns, Grant]:
         leaders = grouping.find_leaders(
             spec.implementation, request.keys, live, preferred=request.storable
         )
         leads = leaders == grouping.positions(live)
         stamps, tiers = jax.tree.map(
-            lambda array: grouping.max_to_leaders(array, leaders), (request.stamps, request.tiers)
+            lambda array: xla.max_to_leaders(array, leaders), (request.stamps, request.tiers)
         )
         columns, grant = step(columns, request._replace(stamps=stamps, tiers=tiers), leads)
         # Repeats share their leader's slot. What is counted or reported stays with the leader.
@@ -198,8 +198,12 @@ def _summed_for_each_slot(spec: TableSpec, step: Step) -> Step:
         leads = leaders == grouping.positions(live)
         total = _Change(
             change.slots,
-            grouping.max_to_leaders(change.fresh, leaders),
-            {"rows": grouping.sum_to_leaders(change.values["rows"], leaders)},
+            xla.max_to_leaders(change.fresh, leaders),
+            {
+                "rows": kernels.Kernels(spec.implementation).sum_to_leaders(
+                    change.values["rows"], leaders
+                )
+            },
         )
         columns, set_aside = step(columns, total, leads)
         return columns, jax.tree.map(lambda mask: grouping.from_leaders(mask, leaders), set_aside)

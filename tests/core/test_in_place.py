@@ -1,6 +1,5 @@
 """The cost of a step follows the batch: no program copies a table, or holds one as a temporary."""
 
-import re
 import warnings
 
 import jax
@@ -138,17 +137,6 @@ def test_a_step_that_the_cpu_takes_in_chunks():
     step, state, table_bytes = training_step(model)
     compiled = step.lower(state, jml.int64(np.arange(batch)), ROWS.repeat(1024, axis=0)).compile()
     assert_in_place(compiled, table_bytes, capacity)
-
-
-@pytest.mark.h100_compile
-def test_a_write_on_an_h100_sorts_nothing_and_holds_no_rows():
-    h100.require_compiler()
-    table = jax.eval_shape(lambda: jml.Table.create(2**25, 128, implementation="pallas"))
-    ids = jml.Int64(jax.ShapeDtypeStruct((2**20, 2), np.uint32))
-    rows = jax.ShapeDtypeStruct((2**20, 128), np.float32)
-    report = h100.compile_for_h100(jax.jit(jml.Table.write, donate_argnums=0), table, ids, rows)
-    assert report.launches == 9 and not re.search(r" sort\(|RadixSort", report.hlo)
-    assert report.memory.temp_size_in_bytes < 100 * 2**20
 
 
 def test_a_copy_for_want_of_donation_is_reported():

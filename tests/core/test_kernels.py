@@ -10,9 +10,9 @@ import pytest
 
 import jmemlayer as jml
 from jmemlayer import kernels
-from jmemlayer.kernels import hashing
+from jmemlayer.kernels import hashing, xla
 from jmemlayer.table import grouping
-from support.tables import IMPLEMENTATIONS
+from support.tables import COMPILED_IMPLEMENTATIONS, IMPLEMENTATIONS
 
 every_implementation = pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 OUTSIDE = [-1, -(2**31), 2**31 - 1]
@@ -95,7 +95,7 @@ def test_dequantized_rows(implementation, dim):
     np.testing.assert_array_equal(rows, np.pad(codes * scales[:, None], [(0, 4), (0, 0)]))
 
 
-@pytest.mark.parametrize("implementation", ["numba", "xla"])
+@pytest.mark.parametrize("implementation", COMPILED_IMPLEMENTATIONS)
 @pytest.mark.parametrize(
     ("count", "values", "words"), [(1, 1, 2), (2000, 1, 2), (2000, 30, 1), (40_000, 300, 2)]
 )
@@ -112,7 +112,7 @@ def test_leaders_are_the_last_preferred_occurrence(implementation, count, values
     assert find(implementation, keys, live, preferred).tolist() == expected
 
 
-@pytest.mark.parametrize("add", [grouping.sum_to_leaders, grouping.sorted_sum_to_leaders])
+@pytest.mark.parametrize("add", [xla.sum_to_leaders, xla.sorted_sums])
 def test_sums(add):
     values = np.float32([[1, 2], [np.nan, 0], [10, 20], [100, 200], [5, 5]])
     sums = jax.jit(add)(values, np.int32([3, -1, 2, 3, -1]))

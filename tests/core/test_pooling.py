@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jmemlayer as jml
+from support.tables import IMPLEMENTATIONS
 
 RNG = np.random.default_rng(0)
 ROWS = RNG.normal(size=(8, 3)).astype(np.float32)
@@ -43,10 +44,17 @@ def padded(layer, weights, offsets, pooling):
     return layer(ids_of(INDICES[places]), mask, weights=weights, pooling=pooling)
 
 
-@pytest.mark.parametrize("pooling", ["sum", "mean"])
-@pytest.mark.parametrize("embed", [padded, jagged])
-def test_weighted_lists_train_rows_and_weights_as_loops_do(embed, pooling):
-    layer = jml.HashEmbedding(64, 3, optimizer=optax.sgd(0.5))
+@pytest.mark.parametrize(
+    ("embed", "pooling", "implementation"),
+    [
+        *itertools.product([padded, jagged], ["sum", "mean"], ["numba"]),
+        (jagged, "mean", "pallas_interpret"),
+        pytest.param(padded, "sum", "pallas", marks=pytest.mark.gpu),
+        pytest.param(jagged, "mean", "pallas", marks=pytest.mark.gpu),
+    ],
+)
+def test_weighted_lists_train_rows_and_weights_as_loops_do(embed, pooling, implementation):
+    layer = jml.HashEmbedding(64, 3, optimizer=optax.sgd(0.5), implementation=implementation)
     layer.load(layer.table.write(ids_of(np.arange(6)), ROWS[:6])[0])
     model = nnx.Dict(layer=layer, weights=nnx.Param(jnp.asarray(WEIGHTS)))
 
@@ -61,6 +69,31 @@ def test_weighted_lists_train_rows_and_weights_as_loops_do(embed, pooling):
     stored = layer.read(ids_of(np.arange(8)))
     np.testing.assert_allclose(stored.rows[:6], (ROWS - 0.5 * row_grads)[:6], atol=1e-5)
     assert not stored.found[6:].any()
+
+
+@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+def test_a_pooling_kernel_gives_the_sums_of_the_rows(implementation):
+    """Half of the IDs are new. In a step they count with their initial rows; outside, as zeros."""
+    options = {"init_scale": 1, "seed": 3, "dtype": jnp.bfloat16}
+    layer, reference = (
+        jml.HashEmbedding(64, 3, implementation=name, **options) for name in (implementation, "xla")
+    )
+    table = reference.table.write(ids_of(np.arange(4)), ROWS[:4])[0]
+    reference.load(table)
+    layer.load(jml.Table(table.arrays, layer.spec))
+    rows = nnx.jit(jml.committing(lambda layer: layer(ids_of(np.arange(8)))))(reference)
+    rows = np.asarray(rows, np.float32)
+
+    in_step = nnx.jit(jml.committing(lambda layer: padded(layer, WEIGHTS, OFFSETS, "sum")))(layer)
+    expected = by_loops(rows, WEIGHTS, "sum")
+    np.testing.assert_allclose(in_step.astype(np.float32), expected, rtol=2**-7)
+    sums, *_ = layer.table.pool(ids_of(INDICES), OFFSETS, WEIGHTS, layer.rule.initial_value)
+    np.testing.assert_allclose(sums, expected, atol=1e-5)
+
+    frozen = jml.Table(table.quantize().arrays, layer.spec.quantized())
+    sums, *_ = frozen.pool(ids_of(INDICES), OFFSETS, None)
+    stored = table.quantize().read(ids_of(np.arange(8))).rows
+    np.testing.assert_allclose(sums, by_loops(stored, np.ones(9), "sum"), atol=1e-5)
 
 
 def test_weights_with_no_pooling_and_jagged_lists_with_no_weights():

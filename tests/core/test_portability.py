@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 
 import jmemlayer as jml
+from jmemlayer.kernels.quantization import quantize_rows
 from support import h100
 from support.tables import IMPLEMENTATIONS
 
@@ -100,8 +101,8 @@ def test_one_traced_step_takes_the_kernels_of_each_device():
 
 
 @pytest.mark.h100_compile
-def test_a_gpu_before_hopper_gets_the_xla_kernels():
-    mesh = h100.h100_mesh(compute_capability=8)
+def test_a_gpu_before_ampere_gets_the_xla_kernels():
+    mesh = h100.h100_mesh(capability=(7, 5))
     ids = jax.ShapeDtypeStruct((6, 2), np.uint32, sharding=jax.NamedSharding(mesh, jax.P()))
     report = h100.compile_for_h100(jax.jit(look_up), filled(), jml.Int64(ids))
     assert "custom-call" not in report.hlo
@@ -151,3 +152,18 @@ def test_a_table_moves_between_a_gpu_and_the_cpu():
         used.append(table.implementation == "numba")
     assert used == [True, False] * 2
     assert jnp.array_equal(table.read(IDS).rows, ROWS)
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_every_device_quantises_alike(platform):
+    """Deltas are quantised on the host, and snapshots on the device. These rows lie near ties."""
+    rng = np.random.default_rng(0)
+    largest = rng.uniform(0.01, 100, (4000, 1)).astype(np.float32)
+    scales = largest * np.float32(1 / 127)
+    below = rng.integers(-127, 127, (4000, 63))
+    ties = (below + 0.5).astype(np.float32) * scales
+    nudges = rng.integers(-2, 3, ties.shape, np.int32)
+    rows = (ties.view(np.int32) + nudges).view(np.float32)
+    expected = below + np.where(nudges == 0, below % 2, rows > ties)
+    on_device = jax.device_put(np.hstack([largest, rows]), jax.devices(platform)[0])
+    np.testing.assert_array_equal(jax.jit(quantize_rows)(on_device)[0][:, 1:], expected)

@@ -38,7 +38,8 @@ def only_threads_below(limit, instruction):
         (r"ret;", "again: bra again;", "no `ret`"),
     ],
 )
-def test_corrupt_ptx_is_rejected(kernel, pattern, replacement, message):
+def test_corrupt_ptx_is_rejected(kernel, pattern, replacement, message, monkeypatch):
+    monkeypatch.setattr(ptx_emulator, "_MAX_STEPS", 5000)
     ptx, count = re.subn(pattern, replacement, kernel.ptx, count=1)
     assert count == 1
     with pytest.raises(ptx_emulator.PtxError, match=message):

@@ -1,6 +1,8 @@
 """Compiles JAX functions for H100s on a machine that has no GPU.
 
 JAX_PLATFORMS must be set, or JAX does not offer the compile-only CUDA back end.
+`JMEMLAYER_COMPILE_FOR=a100`, `l4` or `b200` gives them that card's architecture instead. Mosaic
+GPU compiles for only one in each process.
 """
 
 import dataclasses
@@ -24,7 +26,7 @@ from jaxlib.mlir import ir
 # A `stream_executor.GpuTargetConfigProto` for the H100 SXM 80 GB.
 _H100 = """
 gpu_device_info {
-  cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
+  cuda_compute_capability { CAPABILITY }
   core_count: 132
   fpus_per_core: 128
   clock_rate_ghz: 1.98
@@ -46,7 +48,9 @@ gpu_device_info {
 platform_name: "CUDA"
 device_description_str: "NVIDIA H100 80GB HBM3"
 """
-_HOPPER = "major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES"
+CARDS = {"a100": (8, 0), "l4": (8, 9), "h100": (9, 0), "b200": (10, 0)}
+CAPABILITY = CARDS[os.environ.get("JMEMLAYER_COMPILE_FOR", "h100")]
+TARGET = "sm_{}{}".format(*CAPABILITY) + "a" * (CAPABILITY >= (9, 0))
 _CALL_TARGET = "mosaic_gpu_v2"
 
 
@@ -77,6 +81,19 @@ class Report:
         return len(self._configs())
 
     @property
+    def operations(self) -> list[str]:
+        """The instructions that the GPU runs in turn. Each is one launch, but a sort or a loop."""
+        lines = self.hlo[self.hlo.index("ENTRY") :].splitlines()
+        runs = r" (fusion|custom-call|copy|sort|while|conditional|call|[\w-]+-start)\("
+        empty = r"= \w+\[(\d+,)*0[],]"
+        return [line for line in lines if re.search(runs, line) and not re.search(empty, line)]
+
+    @property
+    def round_trips(self) -> list[str]:
+        """What makes the host wait for the GPU: a loop's or a branch's condition, or a callback."""
+        return re.findall(r' (?:while|conditional)\(|custom_call_target="\w*callback', self.hlo)
+
+    @property
     def kernels(self) -> list[Kernel]:
         """The distinct Mosaic GPU kernels, in the order of the HLO."""
         return [_dump_kernel(config) for config in dict.fromkeys(self._configs())]
@@ -99,11 +116,11 @@ def require_compiler():
 
 
 @functools.cache
-def h100_mesh(count=1, compute_capability=9):
-    """A mesh of `count` compile-only H100s along the axis "gpu", or of older GPUs as large."""
+def h100_mesh(count=1, capability=CAPABILITY):
+    """A mesh of `count` compile-only H100s along the axis "gpu", or of other GPUs as large."""
     require_compiler()
-    older = f"major: {compute_capability} minor: 0"
-    config = _H100 if compute_capability == 9 else _H100.replace(_HOPPER, older)
+    extension = " feature_extension: ACCELERATED_FEATURES" * (capability >= (9, 0))
+    config = _H100.replace("CAPABILITY", "major: {} minor: {}".format(*capability) + extension)
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=config, topology=f"1x1x{count}"
     )
@@ -122,7 +139,9 @@ def compile_for_h100(jitted, *args):
     def place(x):
         return x if _is_placed(x) else jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated)
 
-    compiled = jitted.lower(*jax.tree.map(place, args)).compile()
+    # With no GPU to ask, Mosaic would assume an H100.
+    with mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", lambda: CAPABILITY):
+        compiled = jitted.lower(*jax.tree.map(place, args)).compile()
     return Report(compiled.memory_analysis(), compiled.as_text())
 
 

@@ -1,9 +1,11 @@
 """Runs the PTX of a register-only kernel in NumPy.
 
-All threads run together, those furthest behind first, so races and memory ordering are not
-modelled. `PtxError` is raised for an unknown instruction (even one never reached), an access
-that is out of bounds or misaligned, a store to a read-only array, a warp-wide instruction in a
-divergent warp, a register that was never written, unmatched barriers, and an endless loop.
+The warps run in one of several `ORDERS`, so a result that depends on a race can differ between
+them. Each access takes effect at once: a GPU's weaker ordering of memory is not modelled.
+
+`PtxError` is raised for an unknown instruction (even one never reached), an access that is out of
+bounds or misaligned, a store to a read-only array, a warp-wide instruction in a divergent warp, a
+register that was never written, unmatched barriers, and an endless loop.
 """
 
 import operator
@@ -11,10 +13,15 @@ import re
 from collections import Counter
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 WARP = 32
 SECTOR = 32  # The bytes in which a GPU's caches move memory.
-_MAX_STEPS = 20_000
+# All warps in step; the last third of them first, to its end; and thirds that are drawn at random,
+# and take random turns between accesses. Threads that meet in one instruction follow that order.
+ORDERS = "together", "backward", "shuffled"
+_TEAMS = 3
+_MAX_STEPS = 200_000
 _SPACING = 1 << 44  # Parameter i is at (i + 1) * _SPACING, out of reach of its neighbours.
 _WHOLE_WARP = ("-1", "0xffffffff")
 
@@ -28,7 +35,7 @@ def _multiply_high(bits, a, b):
     return (product % 2**64).astype(np.uint64)
 
 
-# Lane-wise operations, given the type's width and the sources read as that type. Division is
+# Lane-wise operations, given the type's width and the sources read as that type. Their division is
 # absent on purpose: it is slow on a GPU, and a kernel that contains one should fail its tests.
 _ALU = {
     "mov": lambda bits, a: a,
@@ -46,21 +53,39 @@ _ALU = {
     "mul.lo": lambda bits, a, b: a * b,
     "mul.hi": _multiply_high,
     "mad.lo": lambda bits, a, b, c: a * b + c,
+    "abs": lambda bits, a: np.abs(a),
     "selp": lambda bits, a, b, p: np.where(p != 0, a, b),
+}
+# In float64 and then rounded, which differs from `fma` only in the rare case of a double rounding.
+_FLOAT = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "fma": lambda a, b, c: a * b + c,
+    "max": np.fmax,
+    "max.NaN": np.maximum,
+}
+_ATOMIC = {
+    "max": max,
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: new if old == expected else old,
 }
 _INT = r"[bsu](?:8|16|32|64)"
 _KNOWN = re.compile(
     rf"(?:{'|'.join(re.escape(name) for name in _ALU if name != 'clz')}|shl|shr)\.(?:{_INT}|pred)"
     rf"|(?:mul|mad)\.wide\.[su](?:16|32)|clz\.b32|bfe\.[su]32|cvt\.{_INT}\.{_INT}"
-    rf"|setp\.(?:eq|ne|lt|le|gt|ge)(?:\.and|\.or|\.xor)?\.{_INT}"
-    r"|cvt\.rn\.f32\.[su](?:8|16|32)|mul(?:\.rn)?\.f32|ld\.param(?:::entry)?\.[bu]64"
+    rf"|setp\.(?:eq|ne|lt|le|gt|ge)(?:\.and|\.or|\.xor)?\.(?:{_INT}|f32)"
+    rf"|(?:{'|'.join(_FLOAT)})(?:\.rn|\.full)?\.f32|(?:selp|mov)\.f32|prmt\.b32"
+    rf"|atom\.global\.(?:{'|'.join(_ATOMIC)})\.[bu]32"
+    r"|cvt\.rn\.f32\.[su](?:8|16|32)|cvt\.rn\.bf16\.f32|cvt\.f32\.bf16|ld\.param(?:::entry)?\.[bu]64"
     r"|(?:ld\.global(?:\.nc)?|st\.global)(?:\.v2|\.v4)?\.[bu](?:8|16|32)"
-    r"|shfl\.sync\.idx\.b32|vote\.sync\.ballot\.b32|elect\.sync"
+    r"|shfl\.sync\.(?:idx|bfly)\.b32|vote\.sync\.ballot\.b32|elect\.sync"
     r"|bra(?:\.uni)?|ret|bar\.sync|fence\.mbarrier_init\.release\.cluster"
 )
 
 
-def run(kernel, buffers, blocks=None):
+def run(kernel, buffers, blocks=None, order="together"):
     """Runs an `h100.Kernel` on its (*operands, *results), which change in place.
 
     `blocks` picks some of the grid. Returns a `Counter` of how many sectors of each buffer were
@@ -73,7 +98,7 @@ def run(kernel, buffers, blocks=None):
     if len(names) != len(params) or not all(param.flags.c_contiguous for param in params):
         raise PtxError(f"the kernel takes {len(names)} C-contiguous buffers")
     blocks = range(kernel.grid[0]) if blocks is None else blocks
-    threads = _Threads(dict(zip(names, params, strict=True)), blocks, kernel.block[0])
+    threads = _Threads(dict(zip(names, params, strict=True)), blocks, kernel.block[0], order)
     threads.run(*_parse(kernel.ptx))
     return Counter(kernel.params[sector * SECTOR // _SPACING - 1] for _, sector in threads.sectors)
 
@@ -98,6 +123,12 @@ def _parse(ptx):
     return program, labels
 
 
+def _writable(memory):
+    if not memory.flags.writeable:
+        raise PtxError("the buffer is read-only")
+    return memory
+
+
 def _bits(kind):
     return 1 if kind == "pred" else int(kind[1:])
 
@@ -111,12 +142,21 @@ def _as_type(raw, kind):
 
 
 class _Threads:
-    def __init__(self, params, blocks, block_size):
+    def __init__(self, params, blocks, block_size, order):
         self.memory = [param.reshape(-1).view(np.uint8) for param in params.values()]
         self.block_size = block_size
         self.count = len(blocks) * block_size
         self.index = np.arange(self.count)
         self.active = np.ones(self.count, bool)
+        self.rng = np.random.default_rng(0) if order == "shuffled" else None
+        warps, self.precedence = self.count // WARP, self.index
+        teams = np.zeros(warps, int)
+        if order == "backward":
+            teams, self.precedence = np.arange(warps)[::-1] * _TEAMS // warps, -self.index
+        elif order == "shuffled":
+            teams = self.rng.permutation(warps) % _TEAMS
+            self.precedence = self.rng.permutation(self.count)
+        self.teams = [np.repeat(teams == team, WARP) for team in np.unique(teams)]
         self.barriers = np.zeros(self.count, int)
         self.registers = {}
         self.written = {}
@@ -130,12 +170,16 @@ class _Threads:
         finished = len(program) + 1
         positions = np.zeros(self.count, int)
         for _ in range(_MAX_STEPS):
-            if (position := positions.min()) == finished:
+            while self.teams and (position := positions[self.teams[0]].min()) == finished:
+                self.teams.pop(0)
+            if not self.teams:
                 if np.ptp(self.barriers.reshape(-1, self.block_size), axis=1).any():
                     raise PtxError("the warps of a block reach different numbers of barriers")
                 return
             guard, opcode, operands = program[position]
-            self.active = positions == position
+            self.active = self.teams[0] & (positions == position)
+            if self.rng and ".global." in opcode:
+                self.teams = [self.teams[i] for i in self.rng.permutation(len(self.teams))]
             positions[self.active] += 1
             try:
                 self.active &= self.get(guard, "pred") != 0
@@ -155,6 +199,7 @@ class _Threads:
         if operand.startswith("!"):
             return 1 - self.get(operand[1:], "pred")
         if re.match(r"-?\d", operand):
+            operand = operand.replace("0f", "0x", operand.startswith("0f")).removesuffix("U")
             return _as_type(np.full(self.count, int(operand, 0) % 2**64, np.uint64), kind)
         if operand not in self.registers or not self.written[operand][self.active].all():
             raise PtxError(f"{operand} is unknown or was never written")
@@ -177,7 +222,9 @@ class _Threads:
             case ["elect"], [leader, elected, mask] if mask in _WHOLE_WARP:
                 self.set(leader, np.zeros(self.count), "u32")
                 self.set(elected, self.index % WARP == 0, "pred")
-            case ["shfl", *_], [d, a, lane, "31", mask] if mask in _WHOLE_WARP:
+            case ["shfl", _, "bfly"], [d, a, distance, "31", mask] if mask in _WHOLE_WARP:
+                self.set(d, self.get(a, kind)[self.index ^ int(distance)], kind)
+            case ["shfl", _, "idx"], [d, a, lane, "31", mask] if mask in _WHOLE_WARP:
                 source = self.index // WARP * WARP + self.get(lane, "s32") % WARP
                 self.set(d, self.get(a, kind)[source], kind)
             case ["vote", *_], [d, p, mask] if mask in _WHOLE_WARP:
@@ -195,21 +242,45 @@ class _Threads:
                 values = np.stack([self.get(x, kind) for x in sources], axis=1)
                 values = values.astype(f"uint{_bits(kind)}")
                 for threads, memory, places in self.access(address, values[0].nbytes):
-                    if not memory.flags.writeable:
-                        raise PtxError("the buffer is read-only")
-                    memory[places] = values[threads].view(np.uint8)
+                    _writable(memory)[places] = values[threads].view(np.uint8)
+            case ["atom", "global", operation], [d, address, *sources]:
+                arguments, olds = [self.get(x, "u32") for x in sources], np.zeros(self.count, int)
+                for threads, memory, places in self.access(address, 4):
+                    words = _writable(memory).view(np.uint32)
+                    for thread, word in zip(threads, places[:, 0] // 4, strict=True):
+                        olds[thread] = words[word]
+                        given = (argument[thread] for argument in arguments)
+                        words[word] = _ATOMIC[operation](words[word], *given)
+                self.set(d, olds, kind)
             case ["setp", test, *join], [d, a, b, *p] if len(p) == len(join):
-                result = getattr(operator, test)(self.get(a, kind), self.get(b, kind))
+                a, b = self.get(a, kind), self.get(b, kind)
+                result = getattr(operator, test)(a, b) & (a == a) & (b == b)  # False for NaN.
                 if join:
                     result = _ALU[join[0]](1, result, self.get(p[0], "pred"))
                 self.set(d, result, "pred")
             case ["cvt", "rn", "f32"], [d, a]:
                 self.set(d, self.get(a, kind).astype(np.float32), "f32")
+            case ["cvt", "rn", "bf16"], [d, a]:
+                self.set(d, self.get(a, kind).astype(bfloat16).view(np.uint16), "u16")
+            case ["cvt", "f32"], [d, a] if kind == "bf16":
+                self.set(d, self.get(a, "u16") << 16, "u32")
             case ["cvt", to], [d, a]:
                 self.set(d, self.get(a, kind), to)
-            case ["mul", *_], [d, a, b] if kind == "f32":
+            case [operation, *_], [d, *sources] if kind == "f32" and operation in _FLOAT:
+                function = _FLOAT.get(".".join(name), _FLOAT[operation])
                 with np.errstate(all="ignore"):
-                    self.set(d, self.get(a, kind) * self.get(b, kind), kind)
+                    exact = function(*(self.get(x, kind).astype(float) for x in sources))
+                    self.set(d, exact.astype(np.float32), kind)
+            case ["prmt"], [d, a, b, selector]:
+                source, selector = (
+                    self.get(a, kind) | self.get(b, kind) << 32,
+                    self.get(selector, kind),
+                )
+                result = np.zeros_like(source)
+                for i in range(4):
+                    byte = source >> 8 * (selector >> 4 * i & 7) & 0xFF
+                    result |= np.where(selector >> 4 * i & 8, (byte >> 7) * 0xFF, byte) << 8 * i
+                self.set(d, result, kind)
             case ["mul" | "mad", "wide"], [d, a, b, *c]:
                 wide = f"{kind[0]}{2 * _bits(kind)}"
                 addend = self.get(c[0], wide) if c else 0
@@ -232,6 +303,7 @@ class _Threads:
         """For each buffer addressed: its threads, its bytes, and each thread's places in them."""
         base, _, offset = operand.strip("[]").partition("+")
         threads = np.flatnonzero(self.active)
+        threads = threads[np.argsort(self.precedence[threads])]
         addresses = self.get(base, "s64")[threads] + int(offset or 0)
         self.sectors.update(
             zip((threads // WARP).tolist(), (addresses // SECTOR).tolist(), strict=True)

@@ -73,13 +73,10 @@ class Model:
         hits = sum(self.locate(key) >= 0 for key in touched)
         waiting = sorted((key for key in last if self.locate(key) < 0), key=last.get)
         new, evicted = len(waiting), []
-        while waiting:
-            asked = {key: self._best_slot(key, touched, now, key in used) for key in waiting}
-            winners = {slot: key for key, slot in asked.items() if slot is not None}
-            for slot, key in winners.items():
+        for key in reversed(waiting):
+            if (slot := self._best_slot(key, touched, now, key in used)) is not None:
                 evicted += [self.slots[slot]] if slot in self.slots else []
                 self.slots[slot] = Entry(key)
-            waiting = [k for k in waiting if asked[k] is not None and winners[asked[k]] != k]
         for entry in self.slots.values():
             if entry.key in last:
                 entry.row, entry.features = rows[last[entry.key]], features[last[entry.key]]

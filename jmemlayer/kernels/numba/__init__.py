@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
+from jmemlayer.kernels import xla
 from jmemlayer.kernels.numba import ffi, handlers, screening, search_handlers, vectors
 from jmemlayer.kernels.numba.intrinsics import CACHE_LINE, TAG_LANES
 
@@ -21,6 +22,8 @@ _PADDED_NANOSECONDS = 2  # For kernels whose batches are often mostly padding.
 _BYTES_PER_NANOSECOND = 16
 
 _CELLS_PER_KEY = 4
+
+sum_to_leaders, tally = xla.scattered_sums, xla.tally  # XLA does these well on a CPU.
 _ELEMENTS_PER_THREAD = 2**20  # In a search. With fewer, a thread wakes too late to be of use.
 
 _BODIES = *handlers.BODIES, *search_handlers.SCAN.values(), *search_handlers.SCREEN.values()
@@ -60,6 +63,15 @@ def oldest(stamps: Array, homes: Array, **window: int) -> list[Array]:
     results = ShapeDtypeStruct(homes.shape, jnp.int32), ShapeDtypeStruct(homes.shape, jnp.uint32)
     plan = len(homes), _PADDED_NANOSECONDS, *_window(stamps, **window)
     return _call(handlers.oldest, plan, results, stamps, homes)
+
+
+def claim(stamps: Array, homes: Array, limits: Array, **window: int) -> list[Array]:
+    _expect(stamps, jnp.uint32, len(stamps))
+    _expect(homes, jnp.int32, len(homes))
+    _expect(limits, jnp.uint32, len(homes))
+    results = [ShapeDtypeStruct(each.shape, each.dtype) for each in (stamps, homes, limits)]
+    plan = 1, 1, *_window(stamps, **window)  # To the threads it is one entry: IDs take turns.
+    return _call(handlers.claim, plan, results, stamps, homes, limits, input_output_aliases={1: 0})
 
 
 def gather(column: Array, slots: Array) -> Array:

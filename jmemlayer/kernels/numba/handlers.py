@@ -148,11 +148,27 @@ def _lowest_stamp(stamps: int, first: int, count: int) -> Any:
     return lowest
 
 
+@inlined
+def _oldest(frame: int, stamps: int, home: int) -> tuple[int, Any, int]:
+    """The first slot of a window with its lowest stamp, that stamp, and how far the scan went."""
+    bucket_size, max_probe = setting(frame, 0), setting(frame, 1)
+    offset, slot, distance, lowest = remainder(home, bucket_size), home, 0, np.uint32(NO_STAMP)
+    while distance < max_probe and lowest > 0:
+        position = offset + distance
+        position -= bucket_size if position >= bucket_size else 0
+        lanes = min(_STAMP_LANES, bucket_size - position, max_probe - distance)
+        seen = _lowest_stamp(stamps, home - offset + position, lanes)
+        if seen < lowest:
+            slot, lowest = home - offset + position, seen
+        distance += lanes
+    while load(np.uint32, stamps, slot) != lowest:
+        slot += 1
+    return slot, lowest, distance
+
+
 def oldest(frame: int, start: int, stop: int) -> None:
     stamps, size = data(frame, ARGUMENT, 1), dimension(frame, ARGUMENT, 1, 0)
     homes, slots, lowests = data(frame, ARGUMENT, 2), data(frame, RESULT, 0), data(frame, RESULT, 1)
-    bucket_size, max_probe = setting(frame, 0), setting(frame, 1)
-
     distance = _STAMP_LANES
     for query in range(start, stop):
         if query + _AHEAD < stop and _entry(homes, query + _AHEAD) >= 0:
@@ -160,19 +176,27 @@ def oldest(frame: int, start: int, stop: int) -> None:
             prefetch_bytes(stamps + 4 * _entry(homes, query + _AHEAD), 4 * distance)
         home, slot, lowest = _entry(homes, query), -1, np.uint32(NO_STAMP)
         if 0 <= home < size:
-            offset, slot, distance = remainder(home, bucket_size), home, 0
-            while distance < max_probe and lowest > 0:
-                position = offset + distance
-                position -= bucket_size if position >= bucket_size else 0
-                lanes = min(_STAMP_LANES, bucket_size - position, max_probe - distance)
-                seen = _lowest_stamp(stamps, home - offset + position, lanes)
-                if seen < lowest:
-                    slot, lowest = home - offset + position, seen
-                distance += lanes
-            while load(np.uint32, stamps, slot) != lowest:
-                slot += 1
+            slot, lowest, distance = _oldest(frame, stamps, home)
         store(slots, query, np.int32(slot))
         store(lowests, query, np.uint32(lowest))
+
+
+def claim(frame: int, _start: int, _stop: int) -> None:
+    stamps, size = data(frame, RESULT, 0), dimension(frame, ARGUMENT, 1, 0)
+    homes, limits = data(frame, ARGUMENT, 2), data(frame, ARGUMENT, 3)
+    slots, replaced = data(frame, RESULT, 1), data(frame, RESULT, 2)
+    distance = _STAMP_LANES
+    for query in range(dimension(frame, ARGUMENT, 2, 0) - 1, -1, -1):
+        if query >= _AHEAD and _entry(homes, query - _AHEAD) >= 0:
+            prefetch_bytes(stamps + 4 * _entry(homes, query - _AHEAD), 4 * distance)
+        home, slot, lowest = _entry(homes, query), -1, np.uint32(NO_STAMP)
+        if 0 <= home < size:
+            slot, lowest, distance = _oldest(frame, stamps, home)
+        taken = lowest < load(np.uint32, limits, query)
+        if taken:
+            store(stamps, slot, np.uint32(NO_STAMP))
+        store(slots, query, np.int32(slot if taken else -1))
+        store(replaced, query, np.uint32(lowest if taken else 0))
 
 
 @inlined
@@ -313,6 +337,7 @@ BODIES = (
     probe,
     locate,
     oldest,
+    claim,
     gather,
     scatter,
     gather_dequantized,

@@ -1,0 +1,129 @@
+"""Kernels that are made of smaller ones, for the implementations that have no fused form.
+
+Each takes those smaller kernels as `run`, and defines what a fused form must compute.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jmemlayer.jax_internals.ordering import after
+from jmemlayer.kernels import xla
+
+
+def locate(run: Any, tags: Array, keys: Array, query_keys: Array, **window: int) -> list[Array]:
+    size = window["bucket_size"]
+    homes, query_tags = xla.address(query_keys, len(tags), len(tags) // size, size)
+    slots = run.probe(tags, keys, query_tags, query_keys, homes, **window)
+    return [slots, slots >= 0, homes, query_tags]
+
+
+def locate_dequantized(
+    run: Any,
+    tags: Array,
+    keys: Array,
+    codes: Array,
+    scales: Array,
+    query_keys: Array,
+    **window: int,
+) -> list[Array]:
+    located = run.locate(tags, keys, query_keys, **window)
+    return [*located, run.gather_dequantized(codes, scales, located[0])]
+
+
+def assign(
+    run: Any,
+    tags: Array,
+    keys: Array,
+    stamps: Array,
+    query_keys: Array,
+    ranks: Array,
+    new_stamps: Array,
+    limits: Array,
+    known: Array | None = None,
+    *,
+    num_buckets: int,
+    **window: int,
+) -> list[Array]:
+    """Finds or makes a slot for each ID of a batch, and stamps it.
+
+    Of the entries that share a key, the one with the highest rank is their *leader*, and the ID
+    has the highest of their stamps and of their limits. IDs that are present keep their slots. The
+    others `claim` one, if their leader's rank is at least `n`.
+
+    Args:
+        run: The smaller kernels.
+        tags, keys, stamps: The columns, of a whole table or of one shard.
+        query_keys: uint32[n, 2].
+        ranks: int32[n]. That of entry `i` is `i` or `i + n`; or -1, for padding.
+        new_stamps, limits: uint32[n].
+        known: int32[n]. What `locate` gave for these keys, if the table has not changed since.
+        num_buckets: Of the whole table.
+
+    Returns:
+        The three columns; each entry's leader, or -1; and then, for each leader, its slot or -1,
+        the stamp that was there, whether the slot is new to it, and the key that it evicted. Other
+        entries have -1 and zeros.
+    """
+    leaders = run.argmax_by_key(query_keys, ranks)
+    leads = leaders == jnp.arange(len(ranks), dtype=jnp.int32)
+    new_stamps, limits = (xla.max_to_leaders(each, leaders) for each in (new_stamps, limits))
+    size, found = window["bucket_size"], known
+    if found is None and num_buckets * size == len(tags):
+        found, _, homes, query_tags = run.locate(tags, keys, query_keys, **window)
+    else:
+        homes, query_tags = xla.address(query_keys, len(tags), num_buckets, size)
+    if found is None:
+        found = run.probe(tags, keys, query_tags, query_keys, jnp.where(leads, homes, -1), **window)
+    found = jnp.where(leads, found, -1)
+    previous = run.gather(stamps, found)
+    stamps = run.scatter(stamps, after(found, previous), jnp.full_like(previous, xla.NO_STAMP))
+
+    wanting = leads & (found < 0) & (ranks >= len(ranks))
+    stamps, claimed, replaced = run.claim(stamps, jnp.where(wanting, homes, -1), limits, **window)
+    evicted_keys = run.gather(keys, jnp.where(replaced != 0, claimed, -1))
+    slots = jnp.maximum(found, claimed)
+    return [
+        run.scatter(tags, claimed, query_tags.astype(jnp.uint16)),
+        run.scatter(keys, after(claimed, evicted_keys), query_keys),
+        # A late event or a shorter lifetime never brings an ID's eviction forward.
+        run.scatter(stamps, slots, jnp.maximum(previous, new_stamps)),
+        leaders,
+        slots,
+        previous | replaced,
+        claimed >= 0,
+        evicted_keys,
+    ]
+
+
+def pool(
+    run: Any,
+    rows: Array,
+    slots: Array,
+    offsets: Array,
+    extras: dict[str, Array],
+    *,
+    missing: Callable[[Array, Array, Array], Array] | None,
+) -> Array:
+    """For each list, the float32 sum of the rows at `slots[offsets[i]:offsets[i + 1]]`.
+
+    Args:
+        run: The smaller kernels.
+        rows, slots, offsets: A column, int32[n], and ascending int32[lists + 1].
+        extras: Any of "scales" for int8 rows, float32[n] "weights", and uint32[n, 2] "keys".
+        missing: From a key's two words and an element's index, the value for a slot of -1.
+    """
+    if "scales" in extras:
+        values = run.gather_dequantized(rows, extras["scales"], slots)
+    else:
+        values = run.gather(rows, slots).astype(jnp.float32)
+    if missing is not None:
+        keys, elements = extras["keys"], jnp.arange(rows.shape[1], dtype=jnp.uint32)
+        values = jnp.where(slots[:, None] < 0, missing(keys[:, :1], keys[:, 1:], elements), values)
+    if "weights" in extras:
+        values *= extras["weights"][:, None]
+    sums = jnp.zeros((offsets.shape[0] - 1, rows.shape[1]), jnp.float32)
+    owners = xla.owners(offsets, slots.shape[0])
+    return sums.at[owners].add(values, mode="drop", wrap_negative_indices=False)

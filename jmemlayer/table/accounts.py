@@ -1,0 +1,77 @@
+"""What a write adds up to: its metrics, and the table's counters afterwards."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jmemlayer import kernels
+from jmemlayer.table import eviction
+from jmemlayer.table.results import Metrics
+from jmemlayer.table.shard import Grant, SlotRequest
+from jmemlayer.table.spec import CLOCK, TableSpec
+
+
+def time(counters: Any, given: Array | None) -> Array:
+    """The time of a write: the one that was given, or else the next tick of the table's clock."""
+    return (
+        jnp.minimum(counters[CLOCK] + 1, np.uint32(eviction.MAX_TIME)) if given is None else given
+    )
+
+
+def settle(
+    spec: TableSpec,
+    counters: Array,
+    given_time: Array | None,
+    request: SlotRequest,
+    grant: Grant,
+    live: Array,
+    set_aside: Array,
+) -> tuple[Array, Metrics]:
+    absent = grant.leads & request.storable & (grant.slots < 0)
+    aged = grant.evicted & ~grant.evicted_background
+    masks = [
+        grant.leads & (grant.slots >= 0) & ~grant.inserted,
+        grant.inserted,
+        grant.evicted,
+        absent & request.admitted,
+        absent & ~request.admitted,
+        live & ~request.storable | set_aside & grant.leads,
+        aged,
+        live,
+    ]
+    ages = jnp.maximum(time(counters, given_time), grant.evicted_at) - grant.evicted_at
+    arrays = [mask.astype(jnp.int32) for mask in masks]
+    arrays.append(jnp.where(aged, ages, 0).astype(jnp.float32))
+    conclude = _Conclusion(spec.geometry.capacity)
+    shared = [] if given_time is None else [given_time]
+    if spec.placement:  # The arrays are spread over the mesh, and only XLA can add those.
+        advanced, metrics = conclude(list(counters), shared, [x.sum(dtype=x.dtype) for x in arrays])
+        return jnp.stack(advanced), Metrics(*metrics)
+    counters, *metrics = kernels.Kernels(spec.implementation).tally(
+        counters, shared, arrays, conclude
+    )
+    return counters, Metrics(*metrics)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Conclusion:
+    """From the sums to the new counters and the fields of `Metrics`. It may run inside a kernel."""
+
+    capacity: int
+
+    def __call__(
+        self, counters: list[Array], shared: list[Array], sums: list[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        clock, writes, size = counters
+        hits, inserts, evictions, *not_written, aged, live, ages = sums
+        now = time(counters, shared[0] if shared else None)
+        size += (inserts - evictions).astype(jnp.uint32)
+        # Mere padding leaves no trace.
+        clock = jnp.where(live > 0, jnp.maximum(clock, now), clock)
+        writes += (live > 0).astype(jnp.uint32)
+        occupancy = size.astype(jnp.float32) * np.float32(1 / self.capacity)
+        age = ages / jnp.maximum(aged, 1).astype(jnp.float32)
+        return [clock, writes, size], [hits, inserts, evictions, *not_written, occupancy, age]
