@@ -6,19 +6,19 @@ import gpu
 
 
 def test_a_rehearsal_passes_its_checks_and_a_failure_loses_no_result(tmp_path, monkeypatch):
-    out, time_kernels = tmp_path / "gpu.json", gpu.time_kernels
+    out = tmp_path / "gpu.json"
 
-    def failing(table, *others):
-        assert f"{table.implementation} read: GB a second" in json.loads(out.read_text())
-        if table.implementation == "numba":
-            raise RuntimeError("the launch failed")
-        return time_kernels(table, *others)
+    def failing(scale, implementation):
+        assert "numba read int8" in json.loads(out.read_text())
+        raise RuntimeError("the launch failed")
 
-    monkeypatch.setattr(gpu, "time_kernels", failing)
-    assert gpu.main(["--rehearse", "--out", str(out)]) == 1
+    monkeypatch.setattr(gpu, "SUITES", {"lookups": gpu.time_lookups, "bad": failing} | gpu.SUITES)
+    assert gpu.main(["--rehearse", "--implementations", "numba", "--out", str(out)]) == 1
     results = json.loads(out.read_text())
-    assert results["numba failed"][-1] == "RuntimeError: the launch failed"
-    assert {"xla scatter kernel: ms", "xla write: ms"} <= results.keys()
+    assert [name for name in results if "failed" in name] == ["numba bad failed"]
+    assert results["numba bad failed"][-1] == "RuntimeError: the launch failed"
+    last_of_each = ["write 1,048,576 rows, full", "search int8, 32 queries", "pooled lookup"]
+    assert all(results[f"numba {name}"]["µs"] > 0 for name in [*last_of_each, "step, collect"])
 
 
 def test_the_output_of_tests_that_time_out_is_kept(tmp_path, monkeypatch):
