@@ -1,6 +1,6 @@
 """How much of the exhaustive top 10 `recommend` returns, on three real logs.
 
-python benchmarks/recall.py DATA [--logs NAME ...] [--model FILE.py:NAME]
+python benchmarks/recall.py DATA [--logs NAME ...] [--model FILE.py:NAME] [--without-items]
 
 DATA has the folders kuairand-pure, polis-austria-climate and travel-stackexchange. Each run is
 stopped midway, so that its vectors are as stale as in a live run. The exhaustive ranking scores
@@ -8,6 +8,7 @@ every cached item with `predict`, and takes always-on columns from the catalogue
 """
 
 import argparse
+import dataclasses
 import tempfile
 import threading
 from pathlib import Path
@@ -89,10 +90,13 @@ def stopped_run(data, run, model, events):
     return train(data, Settings(), run, progress, model=model, stop=stop).metrics["events"]
 
 
-def measure(data, run, model):
+def measure(data, run, model, without_items):
     events = read(data.events).sort_by(data.time)
+    catalogue = read(data.items)
+    if without_items:
+        data = dataclasses.replace(data, items=None, item_time=None, always_on=())
     trained = stopped_run(data, run, model, len(events))
-    predictor, catalogue = serving.Predictor.load(run), read(data.items)
+    predictor = serving.Predictor.load(run)
     encoding, cached = predictor.encoding, predictor.tables["item_memory"].items().ids
     catalogue = catalogue.filter(np.isin(catalogue[data.item], cached))
     items = {name: catalogue[name] for name in (data.item, *data.always_on)}
@@ -128,12 +132,13 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
     parser.add_argument("--model", type=load_model)
+    parser.add_argument("--without-items", action="store_true", help="Train on the events alone.")
     arguments = parser.parse_args()
     for name in arguments.logs:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as scratch:
             data = LOGS[name](arguments.data, Path(scratch))
-            measure(data, Path(scratch) / "run", arguments.model)
+            measure(data, Path(scratch) / "run", arguments.model, arguments.without_items)
 
 
 if __name__ == "__main__":

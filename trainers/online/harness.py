@@ -43,6 +43,7 @@ class Variant:
     read: Literal["after", "before"] = "after"  # The caches' read order.
     l2_rate: float | None = None  # Caches descend on an L2 loss at this rate, with no Writeback.
     hashed: bool = False  # The hashing trick: IDs that hash alike share a row.
+    int8: bool = True  # The caches hold what serving reads, unless they descend on a loss.
 
 
 class Harness:
@@ -83,8 +84,14 @@ class Harness:
 
         def memory(capacity: int) -> jml.MemoryLayer:
             optimizer = optax.sgd(variant.l2_rate) if variant.l2_rate else None
+            dtype = "int8" if variant.int8 and not optimizer else "float32"
             return jml.MemoryLayer(
-                capacity, self.settings.dim, read=variant.read, optimizer=optimizer, mesh=self.mesh
+                capacity,
+                settings.dim,
+                read=variant.read,
+                optimizer=optimizer,
+                dtype=dtype,
+                mesh=self.mesh,
             )
 
         # A MemoryLayer never lets IDs collide, so the hashing trick folds them before it. It has

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jmemlayer.kernels.quantization import quantize_rows
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.data.schema import Schema
@@ -26,7 +27,7 @@ class Origin(NamedTuple):
     geometries: Mapping[str, Geometry]  # Of the tables, by path.
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[Mapping[str, jax.ShapeDtypeStruct]], Mapping[str, jax.Array]]
-    schema: Schema | None = None
+    schema: Schema
 
 
 def origin_of(trainer: Trainer) -> Origin:
@@ -41,6 +42,7 @@ def origin_of(trainer: Trainer) -> Origin:
 
 def restore(trainer: Trainer, origin: Origin) -> None:
     """Takes the whole state, onto the trainer's devices. Tables get their earlier capacities."""
+    origin = _with_int8_caches(trainer, origin)
     trainer.reshape_tables(_geometries(origin))
     known = named(trainer.state).keys()
     gone = [name for name in origin.shapes if name not in known and not name.startswith(_OPTIONAL)]
@@ -54,6 +56,7 @@ def restore(trainer: Trainer, origin: Origin) -> None:
 
 def hand_down(trainer: Trainer, origin: Origin) -> list[str]:
     """`restore` for a model that may have other columns. Returns notes on what starts afresh."""
+    origin = _with_int8_caches(trainer, origin)
     trainer.reshape_tables(_geometries(origin))
     fresh = _differing(trainer, origin)
     for path in origin.geometries:
@@ -83,6 +86,27 @@ def named(state: Any) -> dict[str, Any]:
         )
         for path, array in jax.tree.leaves_with_path(state)
     }
+
+
+def _with_int8_caches(trainer: Trainer, origin: Origin) -> Origin:
+    """A checkpoint's caches are floats before version 3, and are quantised as they are read."""
+    layers = table_layers(trainer.model).items()
+    starts = [_arrays_of(path) for path, layer in layers if layer.spec.is_int8]
+    pairs = [(f"{start}rows.value", f"{start}scales.value") for start in starts]
+    scales_of = {r: s for r, s in pairs if r in origin.shapes and s not in origin.shapes}
+
+    def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Mapping[str, jax.Array]:
+        stored = {name: array for name, array in wanted.items() if name not in scales_of.values()}
+        floats = {rows: wanted[rows].update(dtype="float32") for rows in scales_of}
+        arrays = dict(origin.read(stored | floats))
+        for rows, scales in scales_of.items():
+            layouts = wanted[rows].sharding, wanted[scales].sharding
+            quantize = jax.jit(quantize_rows, out_shardings=layouts)
+            arrays[rows], arrays[scales] = quantize(arrays[rows])
+        return arrays
+
+    shapes = {scales: origin.shapes[rows][:1] for rows, scales in scales_of.items()}
+    return origin._replace(shapes={**origin.shapes, **shapes}, read=read)
 
 
 def _geometries(origin: Origin) -> Mapping[str, Geometry]:
@@ -136,7 +160,7 @@ def _read(trainer: Trainer, origin: Origin, chosen: Callable[[str], bool]) -> No
 def _feature_sources(trainer: Trainer, origin: Origin) -> Any:
     """Where each of the index's features was, if columns or the room for IDs have changed."""
     layout = Layout.of(trainer.harness.schema)
-    earlier = Layout.of(origin.schema) if origin.schema else layout
+    earlier = Layout.of(origin.schema)
     return None if earlier == layout else layout.sources(earlier)
 
 

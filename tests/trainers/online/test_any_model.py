@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from flax import nnx
+from scipy.stats import spearmanr
 
 import jmemlayer as jml
 from jmemlayer import serving
@@ -95,6 +96,17 @@ def test_served_scores_are_those_of_the_models_own_methods(stopped):
         np.testing.assert_allclose(server.ready().infer(request)["scores"], expected, atol=1e-5)
 
 
+def test_a_search_orders_items_as_the_model_does(stopped):
+    run, trainer, _, _ = stopped
+    predictor, request = serving.Predictor.load(run), {"user_id": [3], "history": ["4,1,9"]}
+    inputs = predictor.encoding.encode_request(request)
+    best = predictor.recommend(inputs, 200)
+    assert len(best.ids) == predictor.tables["item_memory"].size > 100
+    query = trainer.compiled(trainer.harness.query)(inputs)[0, 0]
+    products = predictor.tables["item_index"].read(best.ids).rows @ query
+    assert spearmanr(products, best.outputs["scores"][:, 0]).statistic > 0.9
+
+
 def test_the_cache_holds_the_towers_output_without_dropout_and_padding_trains_nothing(stopped):
     _, trainer, dataset, (first, _) = stopped
 
@@ -118,7 +130,8 @@ def test_the_cache_holds_the_towers_output_without_dropout_and_padding_trains_no
     only_the_first_step = jax.tree.map(lambda x, y: np.concatenate([x[:1], y[1:]]), first, padding)
     trainer.train(only_the_first_step)
     cached = trainer.model.item_memory.read(jml.int64(dataset.items.keys[rows])).rows
-    np.testing.assert_allclose(cached, expected, atol=1e-5)
+    half_a_step = np.abs(expected).max(axis=1, keepdims=True) / 254  # Of int8.
+    assert (np.abs(cached - expected) <= half_a_step + 1e-5).all()
 
 
 def test_compare_measures_the_model(data, model, tmp_path):

@@ -65,6 +65,17 @@ CASES = {
         broken(embed_items=lambda self, features: features["price"]),
         r"KeyError: 'price' Its features are \['i'\]",
     ),
+    "half a search": (
+        broken(search_vectors=lambda self, item: item.rows),
+        r"add `def search_queries\(self, user\):`",
+    ),
+    "query width": (
+        broken(
+            search_vectors=lambda self, item: item.rows[:, :2],
+            search_queries=lambda self, user: user.rows,
+        ),
+        r"search_queries must return floats of shape \[1, 1, 2\], not float32\[1, 4\]",
+    ),
     "summed loss": (
         broken(loss=lambda self, user, item, labels, key: (labels.sum(), labels)),
         "do not sum over events",

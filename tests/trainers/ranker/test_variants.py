@@ -44,12 +44,12 @@ def step(variant):
 
 @pytest.fixture(scope="module")
 def plain():
-    return step(Variant())
+    return step(Variant(int8=False))
 
 
 def test_the_loss_for_misses_trains_nothing_that_a_hit_uses(plain, monkeypatch):
     monkeypatch.setattr(model, "_MISS_LOSS_WEIGHT", 0)
-    ranker, grads = step(Variant())
+    ranker, grads = step(Variant(int8=False))
     (ours, rest), (without, rest_without) = (
         nnx.split_state(g, StandIn, ...) for g in (plain[1], grads)
     )
@@ -64,7 +64,7 @@ def test_the_loss_for_misses_trains_nothing_that_a_hit_uses(plain, monkeypatch):
 def test_with_the_hashing_trick_items_share_rows_and_l2_goes_part_of_the_way(plain):
     ranker, _ = step(Variant(hashed=True, l2_rate=0.5))
     strangers = make_batch(IDS + 1000).inputs
-    assert not nnx.jit(harness(Variant()).serve)(plain[0], strangers)[1].any()
+    assert not nnx.jit(harness(Variant(int8=False)).serve)(plain[0], strangers)[1].any()
     assert (
         0.2 < nnx.jit(harness(Variant(hashed=True)).serve)(ranker, strangers)[1].mean() < 0.6
     )  # 1 - exp(-64 / 128)
