@@ -33,6 +33,7 @@ from jmemlayer import serving
 from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.trainers.data.schema import Capacities, Schema
 from jmemlayer.trainers.ranker.head import Embedded, Head
+from support import shop
 from support.servers import Server, front_and_shards, infer
 
 CAPACITY = int(os.environ.get("JMEMLAYER_CAPACITY", "1000000"))
@@ -216,6 +217,28 @@ def test_recommend(benchmark, tmp_path, sharded):
     figures["p50_ms"], figures["p99_ms"] = np.percentile(taken, [50, 99]) * 1e3
     figures["delta_rows_a_second"] = rows / SECONDS
     show("top 100", figures)
+
+
+@LAYOUTS
+def test_a_new_item_is_recommended(benchmark, tmp_path, sharded):
+    """From its line in the catalogue that `train` follows, until it is in a user's list."""
+
+    def seconds_until_recommended(number):
+        time.sleep(0.05 + number * 0.007)  # Out of step with the trainer's timers.
+        name, start = f"new-{number}", time.perf_counter()
+        shop.add_item(tmp_path, name, author=0)
+        while name not in shop.recommended(server, 0, shop.ITEMS_EACH + number + 1):
+            assert time.perf_counter() - start < 30
+            time.sleep(0.005)
+        return time.perf_counter() - start
+
+    figures, run = benchmark.extra_info, tmp_path / "run"
+    shop.write(tmp_path)
+    with started(run, sharded) as server, shop.followed(tmp_path, run):
+        server.ready()
+        taken = benchmark.pedantic(lambda: [*map(seconds_until_recommended, range(20))], rounds=1)
+    figures["median_seconds"], figures["most_seconds"] = np.median(taken), max(taken)
+    show("a new item", figures)
 
 
 @LAYOUTS

@@ -1,8 +1,6 @@
 """The `serve`, `inspect` and `export` commands."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -44,13 +42,13 @@ def serve(
         int, typer.Option(metavar="N", help="How long it still answers after SIGTERM.")
     ] = 1,
 ) -> None:
-    """Rank candidates over HTTP (the Open Inference Protocol), following the run's deltas."""
+    """Rank and recommend over HTTP (the Open Inference Protocol), following the run's deltas."""
     from jmemlayer.serving import server
     from jmemlayer.serving.server.options import parse_shard, read_token
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("jmemlayer").setLevel(logging.INFO)
-    with one_line_errors(), _as_input_error(server.OptionError):
+    with one_line_errors(server.OptionError, ModuleNotFoundError):
         settings = server.Options(
             host=host,
             port=port,
@@ -74,11 +72,15 @@ def inspect(
     id: Annotated[str | None, options.option("ID", "Show what each table stores for it.")] = None,
     stream: Stream = None,
 ) -> None:
-    """Show a run's versions, sizes, occupancy and lag, as JSON."""
+    """Show a run's trainer, history, sizes, occupancy and lag, as JSON."""
     from jmemlayer.serving.inspection import inspect
+    from jmemlayer.storage import paths
+    from jmemlayer.trainers.online import checkpoints
+    from jmemlayer.trainers.online.run_folder import RunFolder
 
-    with one_line_errors(), _as_input_error(ValueError, ModuleNotFoundError):
-        display.stdout.print_json(data=inspect(run, id, stream))
+    with one_line_errors(ValueError, ModuleNotFoundError):
+        report, folder = inspect(run, id, stream), RunFolder(paths.locate(run))
+        display.stdout.print_json(data=report | {"checkpoints": checkpoints.history(folder)})
 
 
 @app.command()
@@ -89,15 +91,5 @@ def export(
     """Write the newest snapshot as a SavedModel, for TensorFlow Serving."""
     from jmemlayer.serving.saved_model import export_saved_model
 
-    with one_line_errors(), _as_input_error(ModuleNotFoundError):
+    with one_line_errors(ModuleNotFoundError):
         export_saved_model(run, out)
-
-
-@contextlib.contextmanager
-def _as_input_error(*kinds: type[Exception]) -> Iterator[None]:
-    from jmemlayer.trainers.errors import InputError
-
-    try:
-        yield
-    except kinds as error:
-        raise InputError(str(error)) from None

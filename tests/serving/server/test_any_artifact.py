@@ -27,3 +27,6 @@ def test_a_model_with_no_encoding_on_a_mesh(tmp_path):
             {"name": "times", "datatype": "INT32", "shape": [-1]},
         ]
         assert "over 2 devices" in server.log
+        assert server.call("GET", "/v2/models/recommend/ready")[0] == 503
+        status, answer = server.call("POST", "/v2/models/recommend/infer", {"inputs": []})
+        assert status == 404 and "publish it with retrieval=" in answer["error"]

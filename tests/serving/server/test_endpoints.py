@@ -60,12 +60,11 @@ def cluster(tmp_path_factory):
     run, stack = folder / "run", contextlib.ExitStack()
     with stack:
         ports = [stack.enter_context(reserved_port()) for _ in range(2)]
-        common = ["--table", "item_memory"]
         urls = [word for port in ports for word in ("--shard-url", f"http://127.0.0.1:{port}")]
         flags = {
             "alone": (["--max-body-mib", 4, "--max-queue", 2], 0),
-            "front": ([*common, *urls, "--shard-deadline", 60], 0),
-            **{f"shard{i}": ([*common, "--shard", f"{i}/2"], port) for i, port in enumerate(ports)},
+            "front": ([*urls, "--shard-deadline", 60], 0),
+            **{f"shard{i}": (["--shard", f"{i}/2"], port) for i, port in enumerate(ports)},
         }
         started = {
             name: stack.enter_context(Server(run, *words, port=port, token=TOKEN))
@@ -120,6 +119,17 @@ def test_score_predictor_server_and_front_agree(cluster, tmp_path):
         np.testing.assert_array_equal(outputs["found"], cluster.expected["found"])
     for shard in cluster.shard0, cluster.shard1:
         assert shard.metric("jmemlayer_requests_total", code="200") >= 2  # A probe, and this.
+
+
+def test_predictor_server_and_front_recommend_alike(cluster):
+    request = {name: REQUEST[name] for name in ("user", "device")}
+    inputs = cluster.predictor.encoding.encode_request(request)
+    expected = cluster.predictor.recommend(inputs, 20, exclude=ITEMS[:3])
+    for server in cluster.alone, cluster.front:
+        best = server.infer(request | {"k": [20], "exclude": ITEMS[:3]}, model="recommend")
+        np.testing.assert_allclose(best["scores"], expected.outputs["scores"], atol=1e-6)
+        assert [*map(int, best["items"])] == best["ids"].tolist() == expected.ids.tolist()
+    assert cluster.shard0.metric("jmemlayer_request_latency_seconds_count", model="search") == 1
 
 
 @pytest.mark.parametrize("binary", [False, True])
