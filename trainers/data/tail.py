@@ -161,6 +161,8 @@ class Tail:
         self._check_new(file, mark)
         try:
             part, end = files.open_part(file, self._required, self._path), 0
+            if file.stat().st_size != stat.size:
+                return  # It was finished just now, so `mark` has the digest of only a part of it.
             for read in part.read(self._wanted):
                 if (end := end + len(read)) > mark.rows:
                     unread = Records(read.header, read.columns[mark.rows - end :])

@@ -370,3 +370,17 @@ def test_a_whole_file_waits_until_it_is_complete(folder, name):
     assert reader.read() == []
     append(folder / name, data[-12:])
     assert (reader.read(), reader.read(), reader.rejects) == ([("1",), ("2",)], [], [])
+
+
+def test_a_parquet_file_that_is_finished_as_it_is_opened_is_read_once(folder, monkeypatch):
+    pq.write_table(pa.table({"id": ["1", "2"]}), folder.parent / "whole")
+    content, open_part = (folder.parent / "whole").read_bytes(), files.open_part
+    (folder / "part.parquet").write_bytes(content[:20])
+
+    def finishing(file, *arguments):
+        append(file, content[file.stat().st_size :])
+        return open_part(file, *arguments)
+
+    monkeypatch.setattr(files, "open_part", finishing)
+    reader = Reader(folder, folder.parent, restarts=True)
+    assert reader.ids() + reader.ids() == [1, 2]
