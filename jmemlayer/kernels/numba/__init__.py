@@ -109,22 +109,25 @@ def search(
     _expect(scales, jnp.float32, slots if codes else 0)
     _expect(allowed, jnp.bool_, 1 if len(allowed) == 1 else count, min(span, slots))
     _expect(start, jnp.int32)
+    chex.assert_is_divisible(math.gcd(span, slots), vectors.LANES)
     _expect(queries, jnp.float32, count, dim)
     queries = jnp.pad(queries, ((0, 0), (0, -dim % vectors.PACKED_LANES)))
     padded_dim, width = queries.shape[1], _row_bytes(rows)
     threads = max(1, min(os.cpu_count() or 1, span * dim * count // _ELEMENTS_PER_THREAD))
+    sieve = screening.make_sieve(queries, codes)
+    bodies = search_handlers.SCREEN if sieve.screens else search_handlers.SCAN
     # The bytes of each thread's scratch arrays, in the order of `search_handlers`.
-    scratch = [
-        8 * count * k,
-        4 * (search_handlers.CHUNK + search_handlers.LIST_PADDING),
-        2 * width + 8 * vectors.PACKED_LANES,
-        4 * vectors.LANES,
-    ]
-    body, margin, packed = search_handlers.SCAN[rows.dtype.name], 0, []
-    if count >= screening.FEWEST_QUERIES and padded_dim <= screening.MOST_DIM:
-        body, margin = search_handlers.SCREEN[rows.dtype.name], screening.margin(padded_dim, codes)
-        packed = [*screening.pack_queries(queries, codes)]
-        scratch += [4 * len(packed[1]), 2 * vectors.LANES * padded_dim, search_handlers.CHUNK]
+    copied = search_handlers.COPIED_ROWS * width + 4 * vectors.PACKED_LANES
+    scratch = [8 * count * k, 4 * len(sieve.units), copied]
+    if sieve.screens:
+        listed = search_handlers.CHUNK + vectors.LANES
+        scratch += [
+            listed,
+            4 * listed,
+            8 * listed,
+            2 * vectors.LANES * padded_dim,
+            4 * vectors.LANES,
+        ]
     counters = jnp.zeros((3, 2), jnp.uint32)
     results = [
         *(ShapeDtypeStruct((count, k), dtype) for dtype in (jnp.float32, jnp.int32)),
@@ -132,8 +135,9 @@ def search(
         *(ShapeDtypeStruct((threads, size + -size % CACHE_LINE), jnp.uint8) for size in scratch),
     ]
     entries, nanoseconds = ffi.entries_for(threads)
-    plan = entries, nanoseconds, entries, width, margin
-    operands = rows, scales, allowed, start, queries, counters, *packed
+    plan = entries, nanoseconds, entries, width, sieve.margin
+    operands = rows, scales, allowed, start, queries, counters, sieve.queries, sieve.units
+    body = bodies[rows.dtype.name]
     return _call(body, plan, results, *operands, input_output_aliases={6: 2})[:2]
 
 

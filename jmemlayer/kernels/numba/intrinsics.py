@@ -116,14 +116,18 @@ def zero_bytes(_typing: Any, target: Any, count: Any) -> Any:
     return types.void(types.int64, types.int64), emit
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
+    call = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
+    builder.call(call, [builder.inttoptr(address, _BYTES), _I32(0), _I32(3), _I32(1)])
+
+
 @intrinsic
 def prefetch(_typing: Any, address: Any) -> Any:
     """Starts to load a cache line. Any address is safe: a prefetch never faults."""
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [_BYTES, _I32, _I32, _I32])
-        call = builder.module.declare_intrinsic("llvm.prefetch", [_BYTES], kind)
-        builder.call(call, [builder.inttoptr(args[0], _BYTES), _I32(0), _I32(3), _I32(1)])
+        emit_prefetch(builder, args[0])
 
     return types.void(types.int64), emit
 

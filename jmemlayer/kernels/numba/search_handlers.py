@@ -1,14 +1,14 @@
 """The native code of the search. `__init__.py` checks and orders its operands.
 
 Each thread that joins takes chunks of slots in rising order, and keeps its own heaps. The last to
-leave merges them. A few queries *scan*: memory sets the pace, so every score is computed. Many
-*screen*: an inner product in int16, at twice the speed, bounds each score from above, and only the
-rows that may enter a heap are scored. Both give the same bits.
+leave merges them. A cheap upper bound on each score sifts the rows, and only those that may enter a
+heap are scored, always by the same code. A few queries *scan* the rows where they lie, at the pace
+of memory. Many *screen* them: rows are packed as int16, which multiplies twice as fast as float32.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,32 +21,47 @@ from jmemlayer.kernels.numba.intrinsics import (
     inlined,
     load,
     lowest_bit,
-    prefetch_bytes,
     store,
 )
 from jmemlayer.kernels.numba.vectors import (
     LANES,
     PACKED_LANES,
+    RUN,
     TILE_QUERIES,
     TILE_ROWS,
-    Column,
+    inner_product,
     pack_rows,
-    score_row,
-    score_rows,
-    screen_tile,
+    sift_group,
+    sift_tile,
 )
 
 CHUNK = 4096  # Slots.
-LIST_PADDING = 64  # Repeats of a list's last slot, for whole vectors and for prefetches.
+COPIED_ROWS = 2 * LANES  # At the column's end, where a vector could run past the buffer.
 
 # The arguments, the results and scratch arrays, the settings, and the counters.
-_ROWS, _SCALES, _ALLOWED, _START, _QUERIES, _, _PACKED_QUERIES, _QUERY_UNITS = range(1, 9)
-_SCORES, _SLOTS, _COUNTERS, _HEAPS, _LIST, _COPIED, _VECTOR, _BARS, _PACKED, _ANY = range(10)
+_ROWS, _SCALES, _ALLOWED, _START, _QUERIES, _, _SIFTING_QUERIES, _QUERY_UNITS = range(1, 9)
+_SCORES, _SLOTS, _COUNTERS, _HEAPS, _BARS, _COPIED = range(6)
+_ANY, _LISTED_SLOTS, _LISTED_ROWS, _PACKED, _UNITS = range(6, 11)
 _ENTRIES, _WIDTH, _MARGIN = range(3)
 _TAKEN, _JOINED, _LEFT = range(3)
 
-_AHEAD_BYTES = 2048
+_AHEAD_BYTES = 4096
 _UNDERFLOW = np.float32(1e-30)  # More than a score can lose to it.
+_FLAGS_TO_BITS = 0x0102040810204080  # Multiplying gathers eight flags in the top byte.
+
+
+class _Column(NamedTuple):
+    rows: int
+    scales: int  # 0 for floats.
+    dim: int
+    width: int  # Of a row, in bytes.
+    first_copied: int
+    copied_rows: int  # Where the copy's slot 0 would be.
+
+
+@inlined
+def _row(column: _Column, slot: int) -> int:
+    return (column.rows if slot < column.first_copied else column.copied_rows) + slot * column.width
 
 
 @inlined
@@ -67,7 +82,7 @@ def _query(frame: int, query: int) -> Any:
 @inlined
 def _start(frame: int) -> Any:
     latest = dimension(frame, ARGUMENT, _ROWS, 0) - dimension(frame, ARGUMENT, _ALLOWED, 1)
-    return max(0, min(np.int64(load(np.int32, data(frame, ARGUMENT, _START), 0)), latest))
+    return max(0, min(np.int64(load(np.int32, data(frame, ARGUMENT, _START), 0)), latest)) & -LANES
 
 
 @inlined
@@ -86,16 +101,20 @@ def _take_chunk(frame: int) -> tuple[int, int]:
 
 
 @inlined
-def _join(frame: int) -> tuple[int, Column]:
+def _join(frame: int) -> tuple[int, _Column]:
     """A number for this thread, whose scratch arrays are then ready."""
     thread = atomic_add(data(frame, RESULT, _COUNTERS), _JOINED, 1)
     places = dimension(frame, RESULT, _SCORES, 0) * dimension(frame, RESULT, _SCORES, 1)
     heaps.clear(_heap(frame, thread, 0), places)
     rows, size = data(frame, ARGUMENT, _ROWS), dimension(frame, ARGUMENT, _ROWS, 0)
     dim, width = dimension(frame, ARGUMENT, _ROWS, 1), setting(frame, _WIDTH)
-    first, copy = max(0, size - 1 - PACKED_LANES // dim), _scratch(frame, _COPIED, thread)
+    first, copy = max(0, size - COPIED_ROWS), _scratch(frame, _COPIED, thread)
     copy_bytes(copy, rows + first * width, (size - first) * width)
-    return thread, Column(rows, data(frame, ARGUMENT, _SCALES), dim, first, copy - first * width)
+    for query in range(dimension(frame, ARGUMENT, _QUERY_UNITS, 0)):
+        padding = query >= dimension(frame, RESULT, _SCORES, 0)
+        store(_scratch(frame, _BARS, thread), query, np.float32(np.inf if padding else -np.inf))
+    scales = data(frame, ARGUMENT, _SCALES) if dimension(frame, ARGUMENT, _SCALES, 0) else 0
+    return thread, _Column(rows, scales, dim, width, first, copy - first * width)
 
 
 @inlined
@@ -119,27 +138,21 @@ def _leave(frame: int, entries: int) -> None:
 
 
 @inlined
-def _slot(slots: int, index: int) -> Any:
-    return np.int64(load(np.int32, slots, index))
-
-
-@inlined
-def _list_allowed(slots: int, allowed: int, first: int, end: int) -> int:
-    """Lists the allowed slots of a chunk, and returns how many there are."""
-    count = 0
-    for slot in range(first, end):
-        store(slots, count, np.int32(slot))
-        count += load(np.uint8, allowed, slot) & 1
-    last = load(np.int32, slots, max(count - 1, 0))
-    for index in range(count, count + LIST_PADDING):
-        store(slots, index, last)
-    return count
-
-
-@inlined
-def _prefetch_rows(column: Column, width: int, slots: int, index: int, count: int) -> None:
-    for each in range(index, index + count):
-        prefetch_bytes(column.rows + _slot(slots, each) * width, min(width, _AHEAD_BYTES))
+def _offer(frame: int, kind: Any, column: _Column, thread: int, query: int, slot: int) -> None:
+    """Scores a row for the query's heap, and raises the bar for the bounds of later rows."""
+    heap = _heap(frame, thread, query)
+    score = inner_product(kind, column.dim, _row(column, slot), _query(frame, query))
+    if column.scales:
+        score *= load(np.float32, column.scales, slot)
+    if score > -np.inf and heaps.rank_of(score, slot) > heaps.worst(heap):
+        heaps.replace_worst(heap, dimension(frame, RESULT, _SCORES, 1), heaps.rank_of(score, slot))
+    floor = heaps.score_of(heaps.worst(heap))
+    unit = load(np.float32, data(frame, ARGUMENT, _QUERY_UNITS), query)
+    if unit != 0:
+        store(_scratch(frame, _BARS, thread), query, np.float32((floor - _UNDERFLOW) / unit))
+    elif floor == 0 and heaps.slot_of(heaps.worst(heap)) < slot - CHUNK:
+        # With a query of zeros all rows tie, so none from here on enters the heap.
+        store(_scratch(frame, _BARS, thread), query, np.float32(np.inf))
 
 
 @inlined
@@ -147,25 +160,31 @@ def _scan(frame: int, kind: Any, entries: int) -> None:
     first, end = _take_chunk(frame)
     if first < end:
         thread, column = _join(frame)
-        slots, scores = _scratch(frame, _LIST, thread), _scratch(frame, _VECTOR, thread)
-        k, width = dimension(frame, RESULT, _SCORES, 1), setting(frame, _WIDTH)
-        ahead, count = max(LANES, min(_AHEAD_BYTES // width, LIST_PADDING - LANES)), 0
+        bars, margin = _scratch(frame, _BARS, thread), setting(frame, _MARGIN)
+        sifting = data(frame, ARGUMENT, _SIFTING_QUERIES)
+        stride = dimension(frame, ARGUMENT, _QUERIES, 1) * (2 if column.scales else 4)
+        masks = _allowed(frame, 0)
+        mask_stride, queries = _allowed(frame, 1) - masks, dimension(frame, RESULT, _SCORES, 0)
         while first < end:
-            for query in range(dimension(frame, RESULT, _SCORES, 0)):
-                if query < dimension(frame, ARGUMENT, _ALLOWED, 0):
-                    count = _list_allowed(slots, _allowed(frame, query), first, end)
-                heap, asked = _heap(frame, thread, query), _query(frame, query)
-                floor = heaps.score_of(heaps.worst(heap))
-                for index in range(0, count, LANES):
-                    _prefetch_rows(column, width, slots, index + ahead, LANES)
-                    above = score_rows(kind, column, slots + 4 * index, asked, floor, scores)
-                    while above:
-                        lane, above = lowest_bit(above), above & above - 1
-                        score = load(np.float32, scores, lane)
-                        if score > floor and index + lane < count:
-                            rank = heaps.rank_of(score, _slot(slots, index + lane))
-                            heaps.replace_worst(heap, k, rank)
-                            floor = heaps.score_of(heaps.worst(heap))
+            # A core reads two streams of memory faster than one.
+            half = (end - first) // 2
+            for low in range(first, first + half, RUN):
+                high = low + half
+                runs = _row(column, low), _row(column, high)
+                scales = column.scales + 4 * low, column.scales + 4 * high
+                for query in range(queries):
+                    mask = masks + query * mask_stride
+                    flags = np.int64(load(np.int32, mask + high, 0)) << 32 | load(
+                        np.int32, mask + low, 0
+                    )
+                    if flags:
+                        bar, asked = load(np.float32, bars, query), sifting + query * stride
+                        passed = sift_group(kind, column.dim, runs, scales, asked, margin, bar)
+                        passed &= flags * _FLAGS_TO_BITS >> 56
+                        while passed:
+                            lane, passed = lowest_bit(passed), passed & passed - 1
+                            slot = low + lane if lane < RUN else high + lane - RUN
+                            _offer(frame, kind, column, thread, query, slot)
             first, end = _take_chunk(frame)
     _leave(frame, entries)
 
@@ -185,17 +204,18 @@ def _allowed_to_any(frame: int, thread: int, first: int, end: int) -> Any:
 
 
 @inlined
-def _offer(frame: int, kind: Any, column: Column, thread: int, query: int, listed: int) -> None:
-    """Scores the row whose slot is at `listed`. If it enters the heap, the query's bar rises."""
-    heap, slot = _heap(frame, thread, query), _slot(listed, 0)
-    score = score_row(kind, column, listed, _query(frame, query))
-    if score > heaps.score_of(heaps.worst(heap)):
-        heaps.replace_worst(heap, dimension(frame, RESULT, _SCORES, 1), heaps.rank_of(score, slot))
-        floor = heaps.score_of(heaps.worst(heap))
-        unit = load(np.float32, data(frame, ARGUMENT, _QUERY_UNITS), query)
-        # With a query of zeros all rows tie, so no later one enters a full heap.
-        bar = np.inf if unit == 0 and floor == 0 else (floor - _UNDERFLOW) / unit
-        store(_scratch(frame, _BARS, thread), query, np.float32(bar))
+def _list_allowed(frame: int, column: _Column, thread: int, first: int, end: int) -> int:
+    """Lists the slots and rows of a chunk that any query allows, and counts them."""
+    slots, rows = _scratch(frame, _LISTED_SLOTS, thread), _scratch(frame, _LISTED_ROWS, thread)
+    allowed, count = _allowed_to_any(frame, thread, first, end), 0
+    for slot in range(first, end):
+        store(slots, count, np.int32(slot))
+        count += load(np.uint8, allowed, slot) & 1
+    for index in range(count, count + LANES):
+        store(slots, index, np.int32(end - 1))
+    for index in range(count + LANES):
+        store(rows, index, _row(column, np.int64(load(np.int32, slots, index))))
+    return count
 
 
 @inlined
@@ -203,35 +223,41 @@ def _screen(frame: int, kind: Any, entries: int) -> None:
     first, end = _take_chunk(frame)
     if first < end:
         thread, column = _join(frame)
-        slots, units = _scratch(frame, _LIST, thread), _scratch(frame, _VECTOR, thread)
-        bars, packed = _scratch(frame, _BARS, thread), _scratch(frame, _PACKED, thread)
-        queries, width = dimension(frame, RESULT, _SCORES, 0), setting(frame, _WIDTH)
-        dim, margin = dimension(frame, ARGUMENT, _QUERIES, 1), setting(frame, _MARGIN)
-        packed_queries = data(frame, ARGUMENT, _PACKED_QUERIES)
-        ahead = max(2 * LANES, min(2 * _AHEAD_BYTES // width, LIST_PADDING - LANES))
-        for query in range(dimension(frame, ARGUMENT, _QUERY_UNITS, 0)):
-            store(bars, query, np.float32(-np.inf if query < queries else np.inf))
+        slots, rows = _scratch(frame, _LISTED_SLOTS, thread), _scratch(frame, _LISTED_ROWS, thread)
+        packed, units = _scratch(frame, _PACKED, thread), _scratch(frame, _UNITS, thread)
+        bars, margin = _scratch(frame, _BARS, thread), setting(frame, _MARGIN)
+        sifting = data(frame, ARGUMENT, _SIFTING_QUERIES)
+        queries, stride = (
+            dimension(frame, RESULT, _SCORES, 0),
+            2 * dimension(frame, ARGUMENT, _QUERIES, 1),
+        )
         while first < end:
-            count = _list_allowed(slots, _allowed_to_any(frame, thread, first, end), first, end)
+            count = _list_allowed(frame, column, thread, first, end)
+            # The gaps are fetched too, since memory serves an unbroken stream much faster.
+            covered = TILE_ROWS * column.width * min(end - first, 3 * count) // max(count, 1)
+            ahead = max(_AHEAD_BYTES, 4 * covered)
+            pace = 1 + covered // (stride * -(-queries // TILE_QUERIES))
             for index in range(0, count, LANES):
-                pack_rows(kind, column, slots + 4 * index, packed, units)
+                pack_rows(kind, column.dim, rows + 8 * index, packed, stride, units)
+                for lane in range(LANES if column.scales else 0):
+                    slot = np.int64(load(np.int32, slots, index + lane))
+                    store(units, lane, load(np.float32, column.scales, slot))
                 for row in range(0, LANES, TILE_ROWS):
-                    _prefetch_rows(column, width, slots, index + row + ahead, TILE_ROWS)
+                    coming = load(np.int64, rows, index + row) + ahead
+                    some = packed + row * stride
                     for tile in range(0, queries, TILE_QUERIES):
-                        passed = screen_tile(
-                            packed + 2 * PACKED_LANES * row,
-                            units + 4 * row,
-                            packed_queries + 2 * dim * tile,
-                            dim,
-                            margin,
-                            bars + 4 * tile,
+                        asked, their_bars = sifting + tile * stride, bars + 4 * tile
+                        passed = sift_tile(
+                            some, stride, units + 4 * row, asked, margin, their_bars, coming, pace
                         )
+                        coming += pace * stride
                         while passed:
                             bit, passed = lowest_bit(passed), passed & passed - 1
                             at, query = index + row + bit // TILE_QUERIES, tile + bit % TILE_QUERIES
-                            allowed = load(np.uint8, _allowed(frame, query), _slot(slots, at))
-                            if allowed and at < count and query < queries:
-                                _offer(frame, kind, column, thread, query, slots + 4 * at)
+                            slot = np.int64(load(np.int32, slots, at))
+                            real = at < count and query < queries
+                            if real and load(np.uint8, _allowed(frame, query), slot):
+                                _offer(frame, kind, column, thread, query, slot)
             first, end = _take_chunk(frame)
     _leave(frame, entries)
 
