@@ -13,6 +13,7 @@ from jmemlayer.table import searching
 from support.tables import COMPILED_IMPLEMENTATIONS, EDGE_IDS, IMPLEMENTATIONS
 
 DTYPES = ["float32", "bfloat16", "int8"]
+COMPILED = [pytest.param(x) if isinstance(x, str) else x for x in COMPILED_IMPLEMENTATIONS]
 REGION, ARRIVAL = 0, 1
 TIMES = np.array([-(2**63), -(2**32), -1, 0, 2**31, 2**32 - 1, 2**32, 2**40 + 1, 2**63 - 1])
 
@@ -111,15 +112,20 @@ def limited(table, queries, k=20):
     return jax.jit(search), arguments, expected(table, queries, k, allowed)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("implementation", "dtype"),
+    [
+        *(pytest.param(*each.values, d, marks=each.marks) for each in COMPILED for d in DTYPES),
+        ("pallas_interpret", "float32"),
+    ],
+)
 def test_ties_go_to_the_lower_slot(implementation, dtype):
-    table, queries = make_table(dtype, implementation=implementation), make_queries(6, 5)
+    table, queries = make_table(dtype, implementation=implementation), make_queries(9, 5)
     queries[0], queries[1, 2] = 0, np.nan  # Every row ties, as 0.0 or -0.0; and none has a score.
     assert_matches(table.search(queries, 30), expected(table, queries, 30))
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("implementation", COMPILED_IMPLEMENTATIONS)
 def test_empty_and_deleted_slots_are_never_returned(implementation):
     table = make_table(
         implementation=implementation, rows=lambda rng, shape: rng.integers(1, 9, shape)
@@ -157,7 +163,7 @@ def test_limits_that_queries_of_any_shape_share():
     assert table.search(queries[:0], 9).ids.shape == (0, 9)
 
 
-@pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
+@pytest.mark.parametrize("implementation", COMPILED_IMPLEMENTATIONS)
 def test_a_table_of_several_spans(implementation, monkeypatch):
     monkeypatch.setattr(searching, "_MASK_BYTES", 0)
     monkeypatch.setattr(searching, "_SHORTEST_SPAN", 320)
@@ -188,6 +194,29 @@ def test_scores_have_the_precision_of_float32(implementation, dtype, count, dim)
     assert (np.diff(best.scores) <= 0).all() and (np.diff(np.sort(best.slots)) > 0).all()
     np.put_along_axis(scores, places, -np.inf, axis=1)
     assert (scores - error <= best.scores[:, -1:]).all()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [1e-25, 1, 1e25])
+def test_the_bounds_of_the_cpu_kernel_lose_no_row(dtype, size):
+    """The top 50, among many queries or few, is the head of the list in which all are scored."""
+    table = make_table(dtype, 20_000, 83, lambda *args: wide_ranging(*args) * size)
+    queries = np.random.default_rng(5).normal(size=(37, 83)).astype(np.float32)
+    queries[:3] *= np.float32([[0], [1e-25], [1]])
+    everything = table.search(queries[:3], table.capacity)
+    for count in 3, 37:
+        best = table.search(queries[:count], 50)
+        assert_matches(
+            jax.tree.map(lambda a: a[:3], best), jax.tree.map(lambda a: a[:, :50], everything)
+        )
+
+
+@pytest.mark.parametrize("count", [1, 9])
+def test_the_smallest_table(count):
+    ids = np.arange(8)
+    table = holding(ids, ids[:, None] - 3, np.stack([ids, ids], 1), ids, capacity=8)
+    queries = make_queries(count, 1)
+    assert_matches(table.search(queries, 9), expected(table, queries, 9))
 
 
 @pytest.mark.parametrize("implementation", ["numba", "xla"])

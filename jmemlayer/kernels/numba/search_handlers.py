@@ -25,7 +25,6 @@ from jmemlayer.kernels.numba.intrinsics import (
 )
 from jmemlayer.kernels.numba.vectors import (
     LANES,
-    PACKED_LANES,
     RUN,
     TILE_QUERIES,
     TILE_ROWS,

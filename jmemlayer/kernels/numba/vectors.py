@@ -179,8 +179,8 @@ def sift_group(
 ) -> Any:
     """A bit for each row of two runs of `RUN`, unless its bound is below `bar`.
 
-    `runs` and `scales` are pairs of addresses. For floats the bound is `inner_product` itself. For codes `query` is int16, and the bound is
-    `(inner product + margin) * scale`.
+    `runs` and `scales` are pairs of addresses. For floats the bound is `inner_product` itself.
+    For codes `query` is int16, and the bound is `(inner product + margin) * scale`.
     """
 
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
