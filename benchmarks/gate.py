@@ -161,12 +161,12 @@ def cost(data, options):
     parts = map(pa.Table.from_batches, zip(events.to_batches(65_536)))
     data = dataclasses.replace(data, events=parts, follow=options.follow)
     settings = Settings(gate=options.gate, capacity=2**18, embedding_capacity=2**19)
-    with timed(Judge, "add"), timed(serving.Streamer, "update"):
+    with timed(Judge, "add"), timed(Judge, "verdict"):
         train(data, settings, options.folder / "run", progress, model=options.model)
     (start, _, before), *rest, (end, _, after) = marks[len(marks) // 10 :]
     print(
         f"{sum(done for _, done, _ in rest) / (end - start):,.0f} events/s;"
-        f" {(after - before) / (end - start):.2%} of the time in the gate and Streamer.update"
+        f" {(after - before) / (end - start):.2%} of the time in the gate"
     )
 
 

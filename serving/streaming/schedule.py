@@ -19,7 +19,7 @@ _MIN_LOG_BYTES = 2**28  # A log longer than this and than a snapshot brings the 
 _SNAPSHOT_REST = 20  # Periodic snapshots are this many times their duration apart, at least.
 _REPAIR_SECONDS = 1.0  # Between snapshots that make up for a fault.
 _MAX_STEPS_BETWEEN_AGREEMENTS = 32
-_CHECK_REST = 40  # Checks are this many times their duration apart,
+_CHECK_REST = 40  # A busy trainer's checks are this many times their duration apart,
 _MOST_CHECK_REST_SECONDS = 0.25  # as far as the time to serve allows.
 
 
@@ -48,14 +48,14 @@ class Schedule:
         self._check_interval = check_interval or math.inf
         # Rows and dense parameters of one moment go out together, unless those are too large.
         self._check = Due.PARAMETERS if sending <= self._check_interval else Due.CHECK
-        self._check_at = 0.0 if check_interval else math.inf
+        self._check_at = self._rested_at = 0.0 if check_interval else math.inf
         self.published, self._published_bytes = Position(0, 0), 0
         self.num_snapshots, self.published_at = 0, time.monotonic()
         self._parameters_at = self._audit_at = self._snapshot_at = self._repair_at = 0.0
         self._steps_to_skip, self._last_agreement = 0, (time.monotonic(), 1)
         self._records_observed = 0
 
-    def due(self, sender: Sender | None, may_snapshot: bool) -> Due:
+    def due(self, sender: Sender | None, may_snapshot: bool, busy: bool) -> Due:
         """What to do after this step. Only the first process has a `sender`."""
 
         def decide() -> Due:
@@ -66,7 +66,8 @@ class Schedule:
                 return Due.SNAPSHOT
             idle = sender.capture.num_records == self._records_observed
             if now < self._parameters_at:
-                return Due.NOTHING if idle or now < self._check_at else self._check
+                check_at = self._rested_at if busy else self._check_at
+                return Due.NOTHING if idle or now < check_at else self._check
             # An audit waits for the device, so a busy trainer's comes only with its snapshots.
             return Due.AUDIT if idle and now >= self._audit_at else Due.PARAMETERS
 
@@ -81,7 +82,8 @@ class Schedule:
             self._parameters_at = now + self._parameter_interval
         if num_records != self._records_observed:  # The first change after a lull does not wait.
             rest = min(_CHECK_REST * (now - started), _MOST_CHECK_REST_SECONDS)
-            self._check_at = started + max(self._check_interval, rest)
+            self._check_at = started + self._check_interval
+            self._rested_at = max(self._check_at, now + rest)
         self._records_observed = num_records
 
     def audited(self, started: float) -> None:

@@ -161,19 +161,20 @@ class Streamer:
         """The paths of the layers that the scores depend on. Only these are streamed."""
         return tuple(self._publisher.manifest.tables)
 
-    def update(self, model: Any, changes: Iterable[Record] = ()) -> None:
+    def update(self, model: Any, changes: Iterable[Record] = (), *, busy: bool = True) -> None:
         """Call it after each step, and now and then while idle. It never waits for the log.
 
         Args:
             model: The model as it is now; or its `nnx.State`; or a function that returns either,
                 which is called only when a check, dense parameters or a snapshot are due.
             changes: What the step gathered with `deltas.collect`, if it did.
+            busy: If false, the trainer has time to spare, so a slow check is not spaced out.
         """
         self._check_open()
         self._model, self._updated_at = model, time.time()
         self._capture.add(changes)
         writing = self._writer and self._writer.is_alive()
-        due = self._schedule.due(self._sender, may_snapshot=self._gate.is_open and not writing)
+        due = self._schedule.due(self._sender, self._gate.is_open and not writing, busy)
         if due == Due.SNAPSHOT:
             self._start_snapshot(model)
         elif due:

@@ -87,7 +87,7 @@ def test_two_processes_stream_one_sharded_table(tmp_path):
         Process("distributed", index=1, **options) as second,
     ):
         (wanted, stats), (_, other) = first.answer(), second.answer()
-    assert stats["snapshots"] == other["snapshots"] > 2
+    assert stats["snapshots"] == other["snapshots"] > 1 and stats["gate"] == "closed"
     assert (stats["errors"], other["messages"]) == (0, 0)
     assert served(serving.Predictor.load(tmp_path)) == wanted
     for later in artifact.snapshots(tmp_path)[1:]:

@@ -143,7 +143,9 @@ def distributed(run, port, index):
         parameter_interval=0.02,
         snapshot_interval=0.1,
         keep=100,
+        check=lambda _: not (index and spoilt),
     )
+    spoilt = False
     streamer = open_streamer()
     with pytest.raises(serving.RunInUseError):  # In both, though only the first takes the lock.
         open_streamer()
@@ -158,13 +160,16 @@ def distributed(run, port, index):
         return nnx.state(layer), changes
 
     rng = np.random.default_rng(0)
-    for _ in range(40):
+    for number in range(44):
+        if number == 40:  # From here on, one process objects. Nothing more may go out.
+            assert streamer.flush(state)
+            table = process_allgather(nnx.merge(graph, state).table.quantize(), tiled=True)
+            spoilt = True
         ids, rows = jml.int64(rng.integers(0, 200, 16)), rng.random((16, 8), np.float32)
         state, changes = step(state, ids, rows)
         streamer.update(state, changes)
         time.sleep(0.003 * index)  # Their clocks must not decide anything.
     streamer.close()
-    table = process_allgather(nnx.merge(graph, state).table.quantize(), tiled=True)
     _answer([streaming.digest([], {"": table}), streamer.stats()._asdict()])
 
 

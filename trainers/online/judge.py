@@ -113,14 +113,14 @@ class Judge:
         """Compares a candidate's scores for the sample with those that were served."""
         if not np.isfinite(logits).all():
             return "the model's scores are not finite"
-        fair = found | ~self.sample.found  # It is no fault of the model that an item has retired.
-        if not fair.any():
+        # It is no fault of the model that an item has retired.
+        if not len(fair := np.flatnonzero(found | ~self.sample.found)):
             return None
-        labels = self.sample.events.labels[fair]
-        both = np.stack([logits[fair], self.sample.logits[fair]])
-        rate, predicted = labels.mean(axis=0), (0.5 + 0.5 * np.tanh(both / 2)).mean(axis=1)
-        losses = log_losses(labels, both).sum(axis=1)
-        costs = np.stack([len(labels) * divergence(rate, predicted), losses], axis=1)
+        labels = self.sample.events.labels.T.take(fair, axis=1)
+        both = np.stack([each.T.take(fair, axis=1) for each in (logits, self.sample.logits)])
+        rate, predicted = labels.mean(axis=1), (0.5 + 0.5 * np.tanh(both / 2)).mean(axis=2)
+        losses = log_losses(labels, both).sum(axis=2)
+        costs = np.stack([len(fair) * divergence(rate, predicted), losses], axis=1)
         served = np.maximum(losses[1], 1)
         excess = np.maximum(costs[0] - costs[1], 0) / served
         usual = excess if self._usual is None else self._usual

@@ -11,7 +11,7 @@ import numpy as np
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.online.batches import Batcher, Steps, sweep
-from jmemlayer.trainers.online.clocks import Backlog, Clock
+from jmemlayer.trainers.online.clocks import EVENTS_PER_CALL, Backlog, Clock
 from jmemlayer.trainers.online.harness import Role
 from jmemlayer.trainers.online.metrics import Predictions, Tally, refuse_divergence
 from jmemlayer.trainers.online.steps import StepOutput, Trainer
@@ -47,6 +47,7 @@ class Loop:
         self._witness, self._uncounted = witness, collections.deque[Events]()
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
+        self.behind = not clock.live  # Whether events are waiting for the loop.
         self._owed = 0.0  # The steps by which the pool is behind its lap.
         self._running: list[StepOutput] = []
         # The steps until the pools have been round once: since the start, and since the last event.
@@ -105,6 +106,7 @@ class Loop:
         if not clock.live:
             self.ended = clock.ended
             return batcher.stack(events, clock.steps_per_call)
+        self.behind = len(events) > max(EVENTS_PER_CALL // 2, batcher.batch_size)
         pool.advance(clock.now)
         rows = batcher.items.update(items)
         pool.schedule(rows, batcher.items.arrival[rows], batcher.items.retirement[rows])

@@ -25,8 +25,8 @@ class Predictions(NamedTuple):
 
 
 def log_losses(labels: np.ndarray | np.bool_, logits: np.ndarray) -> np.ndarray:
-    with np.errstate(invalid="ignore"):
-        return np.logaddexp(0, np.where(labels, -logits, logits).astype(np.float64))
+    wrong = (logits * (1 - 2 * labels.astype(np.int8))).astype(np.float64)
+    return np.maximum(wrong, 0) + np.log1p(np.exp(-np.abs(wrong)))  # np.logaddexp is slower.
 
 
 def refuse_divergence(train_logits: np.ndarray) -> None:

@@ -186,7 +186,7 @@ class Run:
 
     def _publish(self, changes: list[Any]) -> None:
         if self._streamer:
-            self._streamer.update(lambda: self._trainer.state.model, changes)
+            self._streamer.update(lambda: self._trainer.state.model, changes, busy=self.loop.behind)
 
     def _adapt(self, schema: Schema | None) -> None:
         """Grows the tables that need it, and rebuilds the model if there is a new `schema`.

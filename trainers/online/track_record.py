@@ -39,7 +39,10 @@ class Sample:
         """Those of the events from position `start` on whose priority is above `floor`."""
         position = start + np.arange(len(events))
         # With Gumbel noise, the highest priorities are a sample that is weighted by recency.
-        priority = position / _MEAN_AGE + np.random.default_rng(start).gumbel(size=len(events))
+        noise = -np.log(
+            np.random.default_rng(start).standard_exponential(len(events), np.float32) + 1e-20
+        )
+        priority = position / _MEAN_AGE + noise
         whole = cls(events, position, priority, predictions.served_logits, predictions.found)
         return whole[np.flatnonzero(priority > floor)]
 
@@ -129,9 +132,13 @@ class BlockCutter:
         self.rest = np.zeros((0, 2, labels))
 
     def cut(self, labels: np.ndarray, logits: np.ndarray) -> Blocks:
-        rows = np.concatenate([self.rest, np.stack([labels, log_losses(labels, logits)], axis=1)])
-        whole, self.rest = np.split(rows, [len(rows) - len(rows) % BLOCK_EVENTS])
-        return Blocks(whole.reshape(-1, BLOCK_EVENTS, *rows.shape[1:]).sum(axis=1))
+        rows = np.stack([labels.T, log_losses(labels, logits).T])  # NumPy sums a last axis fastest.
+        rows = np.concatenate([self.rest.transpose(1, 2, 0), rows], axis=2)
+        count = rows.shape[2] // BLOCK_EVENTS
+        whole, rest = np.split(rows, [count * BLOCK_EVENTS], axis=2)
+        self.rest = rest.transpose(2, 0, 1)
+        sums = whole.reshape(*rows.shape[:2], count, BLOCK_EVENTS).sum(axis=3)
+        return Blocks(sums.transpose(2, 0, 1))
 
 
 def cross_entropy(rate: np.ndarray, predicted: np.ndarray) -> np.ndarray:
