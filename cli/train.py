@@ -47,7 +47,7 @@ def train(
     item: options.Item,
     time: options.Time,
     label: options.Labels,
-    out: Annotated[Path, option("DIR", "A new or empty folder, or an unfinished run's.")],
+    out: Annotated[str, option("DIR", "A folder or URL: new, empty or an unfinished run's.")],
     model: options.ModelFile = None,
     context: options.Context = None,
     items: options.Items = None,
@@ -63,7 +63,7 @@ def train(
         bool, typer.Option("--follow", help="Read events and items as they grow, until stopped.")
     ] = False,
     start_from: Annotated[
-        Path | None, typer.Option("--from", metavar="DIR", help="Go on from a run or checkpoint.")
+        str | None, typer.Option("--from", metavar="DIR", help="Go on from a run or checkpoint.")
     ] = None,
     stream: Annotated[
         str | None, option("URL", "redis://... or a folder for deltas [DIR/log].")
@@ -78,10 +78,11 @@ def train(
     The same command resumes a run that was stopped or killed.
     """
     flags = dict(locals())
+    from jmemlayer.serving import RunInUseError
     from jmemlayer.storage import processes
     from jmemlayer.trainers.online import cluster
 
-    with one_line_errors(), display.progress_bar() as progress:
+    with one_line_errors(RunInUseError), display.progress_bar() as progress:
         data, settings = options.data_and_settings(flags)
         cluster.join(coordinator, num_processes, process_id)  # Before anything starts JAX.
         from jmemlayer.trainers.train import Interrupted

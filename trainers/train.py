@@ -13,6 +13,7 @@ import jax
 
 from jmemlayer.deltas import logs
 from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.streaming import streamer
 from jmemlayer.storage import folders, paths, processes
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
@@ -63,11 +64,11 @@ def quiet(stage: str, done: int, total: int | None) -> None:
 def train(
     data: Data,
     settings: Settings,
-    out: Path,
+    out: str | paths.Location,
     progress: Progress = quiet,
     *,
     model: type[Model] | None = None,
-    start_from: str | Path | None = None,
+    start_from: str | paths.Location | None = None,
     stream: str | Path | None = None,
     devices: int | None = None,
     stop: threading.Event | None = None,
@@ -76,12 +77,13 @@ def train(
 
     Args:
         data, settings: They must be those of the unfinished run in `out`, if there is one.
-        out: The run's folder, which predictors can follow from the start.
+        out: The run's folder or URL, which predictors can follow from the start.
         progress: Is told of each stage.
         model: Your subclass of `Model`. By default, the reference ranker.
         start_from: Another run, or one of its checkpoints, from which this one goes on. It is not
             changed.
-        stream: Where deltas go: a `redis://` URL or a folder. By default, `out/log`.
+        stream: Where deltas go: a `redis://` URL or a folder. By default, `out/log`;
+            a run in an object store needs Redis.
         devices: How many of each process's devices to use. By default, all.
         stop: Setting it saves the run and returns, with `metrics["finished"]` false.
     """
@@ -89,7 +91,7 @@ def train(
     _check_places(data, out, stream)
     mesh, flags = cluster.make_mesh(devices), identity.of_flags(data, settings, model)
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(open_run(Path(out)))
+        folder = stack.enter_context(open_run(out))
         folder.check(flags)
         saved = Checkpoint.newest(folder.checkpoints)
         if saved is None:
@@ -189,7 +191,7 @@ def _open_log(
     stop: threading.Event,
     progress: Progress,
 ) -> _OpenLog:
-    (scratch := folder.scratch / str(jax.process_index())).mkdir()
+    (scratch := folder.scratch / str(jax.process_index())).mkdir(parents=True, exist_ok=True)
     if data.follow:
         live = WallClock(data, settings, scratch, folder, earlier, state, stack, stop)
         return _OpenLog(live, live.dataset, identity.of_data(live.dataset))
@@ -210,8 +212,8 @@ def _judge(schema: Schema, state: Arrays, parent: Checkpoint | None) -> Judge:
     return judge
 
 
-def _starting_point(run: str | Path, data: Data) -> Checkpoint:
-    folder = RunFolder(paths.local(run))
+def _starting_point(path: str | paths.Location, data: Data) -> Checkpoint:
+    folder = RunFolder(run := paths.locate(path))
     if folders.exists(folder.root):
         found: Checkpoint | None = Checkpoint.open(folder.root)
     elif held := artifact.held(folder.root):  # Its last checkpoint has what was rolled back.
@@ -226,7 +228,7 @@ def _starting_point(run: str | Path, data: Data) -> Checkpoint:
         found = Checkpoint.open(paths.locate(earlier[-1]["path"]))
         _LOG.info("%s is rolled back, so this run goes on from %s.", run, found.folder.path)
     else:
-        found = Checkpoint.newest(folder.last_checkpoint) or Checkpoint.newest(folder.checkpoints)
+        found = next(filter(None, map(Checkpoint.newest, folder.checkpoint_folders)), None)
     if found is None:
         raise InputError(f"{run}: holds no checkpoint. --from takes the --out of an earlier train")
     before, now = found.schema.encoding.labels, tuple(label.name for label in data.labels)
@@ -235,15 +237,15 @@ def _starting_point(run: str | Path, data: Data) -> Checkpoint:
     return found
 
 
-def _check_places(data: Data, out: str | Path, stream: str | Path | None) -> None:
+def _check_places(data: Data, out: str | paths.Location, stream: str | Path | None) -> None:
     try:
-        folder = paths.local(out).resolve()
-        if stream is not None:
-            logs.open_log(stream, 0).close()
+        folder = paths.locate(out)
+        logs.open_log(streamer.locate_log(folder, stream)[0], 0).close()
     except (ValueError, ModuleNotFoundError) as error:
         raise InputError(str(error)) from None
+    folder_on_disk = RunFolder(folder).metrics.parent
     for source in (data.events, data.items, data.users):
-        if isinstance(source, Path) and folder.is_relative_to(source.resolve()):
+        if isinstance(source, Path) and folder_on_disk.is_relative_to(source.resolve()):
             raise InputError(f"{out}: is inside {source}, so it would be read as data")
 
 
@@ -252,7 +254,8 @@ def _notes(data: Data, log: _OpenLog, run: Run, folder: RunFolder) -> Iterator[s
     yield from log.dataset.notes
     yield from loop.trainer.harness.notes
     if log.clock.rejected:
-        yield f"{log.clock.rejected:,} bad records were set aside in {folder.rejected}."
+        kept = folder.root / folder.rejected.name
+        yield f"{log.clock.rejected:,} bad records were set aside in {kept}."
     if data.follow and data.items is not None and loop.batcher.met_listed_item is False:
         yield f"Column {data.item!r} of the items matched none of the events."
     for table, count in loop.tally.lost.items():

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -47,7 +46,7 @@ class Checkpoint:
             return cls(schema, tables, folder)
 
     @classmethod
-    def newest(cls, parent: Path) -> Self | None:
+    def newest(cls, parent: Location) -> Self | None:
         """The newest one in `parent` that is whole. Raises if there are some and none is."""
 
         def choose() -> Arrays:
@@ -83,7 +82,7 @@ class Checkpoint:
 def history(run: RunFolder) -> list[dict[str, Any]]:
     """Those that a run keeps, oldest first, as `inspect` lists them."""
     listed = []
-    for path in (*numbered.folders(run.last_checkpoint), *numbered.folders(run.checkpoints)):
+    for path in (path for parent in run.checkpoint_folders for path in numbered.folders(parent)):
         with contextlib.suppress(FileNotFoundError):  # It has just been pruned.
             try:
                 label = folders.Folder(path, FORMAT, VERSION).about.get("label", {})
@@ -116,6 +115,7 @@ def prepare(
     with_history = trainer.harness.settings.keep is None
 
     def write() -> None:
+        run.check_lock()
         target = run.checkpoints / f"{numbered.next_number(run.checkpoints):08d}"
         folders.write(target, FORMAT, VERSION, about, arrays, blocks, moved)
         processes.from_first(lambda: run.note_checkpoint(KEPT, with_history))

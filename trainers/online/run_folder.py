@@ -1,11 +1,9 @@
 """A run's folder: who may write to it, whether it may be resumed, and what is left at the end."""
 
 import contextlib
-import dataclasses
 import json
-import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,61 +11,42 @@ from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.streaming import streamer
 from jmemlayer.serving.streaming.snapshots import stream_of
 from jmemlayer.serving.streaming.thinning import DAY, HOUR, MINUTE, first_of_periods
-from jmemlayer.storage import files, folders, locking, numbered, processes
+from jmemlayer.storage import files, folders, locking, numbered, paths, processes
+from jmemlayer.storage.paths import Location
 from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.online.workspace import Workspace
 
 FORMAT_VERSION = 1
-_CHECKPOINTED = "checkpointed"
-_HISTORY = [
-    (10 * MINUTE, 2),
-    (HOUR, 3),
-    (DAY, 4),
-]  # Thinner than that of snapshots: they are larger.
+_UNFINISHED, _CHECKPOINTED = "unfinished", "checkpointed"
+# Checkpoints are larger than snapshots, so fewer are kept.
+_HISTORY = [(10 * MINUTE, 2), (HOUR, 3), (DAY, 4)]
 
 
-@dataclasses.dataclass(frozen=True)
 class RunFolder:
-    root: Path
+    """Of a run in an object store, the files that change all the time are in a `Workspace`."""
 
-    @property
-    def metrics(self) -> Path:
-        return self.root / "metrics.json"
+    def __init__(self, root: str | Location) -> None:
+        self.root = root = paths.locate(root)
+        if isinstance(root, Path):
+            self.workspace, local = None, root
+        else:
+            self.workspace = Workspace(root, _UNFINISHED)
+            local = self.workspace.path
+        self.check_lock: Callable[[], None] = lambda: None  # `open_run` sets it.
 
-    @property
-    def rejected(self) -> Path:
-        return self.root / "rejected.jsonl"
+        self.metrics, self.rejected = local / "metrics.json", local / "rejected.jsonl"
+        self.curves = local / "tensorboard"
+        # What was read from followed files, and may not be in a checkpoint yet.
+        self.journal = local / _UNFINISHED / "journal"
+        # For the sorted log. It is not in /tmp, which is often memory.
+        self.scratch = local / _UNFINISHED / "scratch"
 
-    @property
-    def curves(self) -> Path:
-        return self.root / "tensorboard"
-
-    @property
-    def last_checkpoint(self) -> Path:
-        """Holds those that a finished run keeps, for `--from`."""
-        return self.root / "checkpoint"
-
-    @property
-    def unfinished(self) -> Path:
-        """All that resuming needs. A folder without it is never written to."""
-        return self.root / "unfinished"
-
-    @property
-    def identity(self) -> Path:
-        return self.unfinished / "run.json"
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.unfinished / "checkpoints"
-
-    @property
-    def journal(self) -> Path:
-        """What was read from followed files, and may not be in a checkpoint yet."""
-        return self.unfinished / "journal"
-
-    @property
-    def scratch(self) -> Path:
-        """For the sorted log. It is on the run's disk because /tmp is often memory."""
-        return self.unfinished / "scratch"
+        # All that resuming needs. A folder without it is never written to.
+        self.unfinished = root / _UNFINISHED
+        self.identity, self.lock = self.unfinished / "run.json", self.unfinished / "jmemlayer.lock"
+        # Those of a finished run, and of another. A store could not move them at the end.
+        self.checkpoint_folders = root / "checkpoint", self.unfinished / "checkpoints"
+        self.checkpoints = self.checkpoint_folders[0 if self.workspace else 1]
 
     def check(self, identity: Mapping[str, Any]) -> None:
         """Refuses flags or data other than those with which the run began."""
@@ -91,15 +70,20 @@ class RunFolder:
 
     def begin(self, identity: Mapping[str, Any]) -> None:
         self.check(identity)
-        self._write(self.identity, {"format_version": FORMAT_VERSION, "identity": identity})
+        _write(self.identity, {"format_version": FORMAT_VERSION, "identity": identity})
 
     def write_metrics(self, metrics: Mapping[str, Any]) -> None:
-        self._write(self.metrics, metrics)
+        _write(self.metrics, metrics)
 
     def note_checkpoint(self, kept: int, with_history: bool) -> None:
         """Call it after one was written."""
-        (self.unfinished / _CHECKPOINTED).touch()
+        files.write(self.unfinished / _CHECKPOINTED, b"")
         self._thin_checkpoints(kept, with_history)
+        self.upload(self.metrics, self.rejected)
+
+    def upload(self, *local: Path) -> None:
+        if self.workspace:
+            self.workspace.upload(*local)
 
     def refuse_fresh_start(self) -> None:
         """A run that has lost its checkpoints would publish an untrained model over a good one."""
@@ -117,63 +101,72 @@ class RunFolder:
                 numbered.discard(path)
         numbered.discard(self.root / streamer.LOG)
         self._thin_checkpoints(1, with_history)
-        self.unfinished.rename(done := self.root / ".finished")
-        (done / self.checkpoints.name).rename(self.last_checkpoint)
-        shutil.rmtree(done, ignore_errors=True)
+        if isinstance(self.unfinished, Path):
+            self.unfinished.rename(done := self.unfinished.with_name(".finished"))
+            (done / self.checkpoints.name).rename(done.with_name(self.checkpoint_folders[0].name))
+            shutil.rmtree(done, ignore_errors=True)
+        else:
+            self.upload(self.metrics, self.rejected)
+            files.remove(self.unfinished)
 
     def _thin_checkpoints(self, newest: int, with_history: bool) -> None:
         found = numbered.tidy(self.checkpoints)
         times = {path: at for path in found if (at := files.modified(path / folders.MANIFEST))}
-        for path in set(found[:-newest]) - first_of_periods(
-            times, _HISTORY if with_history else ()
-        ):
+        history = first_of_periods(times, _HISTORY if with_history else ())
+        for path in set(found[:-newest]) - history:
             numbered.discard(path)
-
-    def _write(self, path: Path, content: Mapping[str, Any]) -> None:
-        partial = self.scratch / path.name
-        with partial.open("w") as file:
-            print(json.dumps(content, indent=2, allow_nan=False), file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(path)
 
 
 @contextlib.contextmanager
-def open_run(out: Path) -> Iterator[RunFolder]:
+def open_run(out: str | Location) -> Iterator[RunFolder]:
     """Holds a new or unfinished run. One that ends before its first checkpoint leaves nothing."""
     run = RunFolder(out)
-    lock, created = run.unfinished / "jmemlayer.lock", not out.exists()
+    created = isinstance(run.root, Path) and not run.root.exists()
 
     def refuse_other_files() -> None:
-        others = (path for path in out.rglob("*") if path != run.unfinished)
-        if out.is_file() or (not lock.exists() and any(others)):
-            raise InputError(f"{out}: exists and is not empty; choose another --out, or remove it")
+        if run.workspace:
+            foreign = run.workspace.holds_other_files(run.lock.name)
+        else:
+            foreign = not run.lock.exists() and any(
+                path != run.unfinished or files.children(path) for path in files.children(run.root)
+            )
+        if foreign or run.root.is_file():
+            raise InputError(
+                f"{run.root}: exists and is not empty; choose another --out, or remove it"
+            )
 
     def prepare() -> None:
-        stack.callback(_tidy, run, resumed=run.identity.exists(), created=created)
-        for leftover in (run.scratch, *run.checkpoints.glob(".*")):
-            shutil.rmtree(leftover, ignore_errors=True)
-        run.scratch.mkdir()
-        if not run.identity.exists():  # It may have been read under other flags.
-            shutil.rmtree(run.journal, ignore_errors=True)
+        if run.workspace:
+            refuse_other_files()  # The trainer that held the lease may have finished meanwhile.
+            run.workspace.claim([run.journal, run.metrics, run.curves], run.rejected)
+        resumed = run.identity.exists()
+        stack.callback(_tidy, run, resumed=resumed, created=created)
+        files.remove(run.scratch)
+        numbered.tidy(run.checkpoints)
+        run.scratch.mkdir(parents=True)
+        if not resumed:  # It may have been read under other flags.
+            files.remove(run.journal)
 
     processes.from_first(refuse_other_files)
-    taken = InputError(f"{out}: another trainer is using it")
-    with locking.hold(lock, taken), contextlib.ExitStack() as stack:
+    taken = InputError(f"{run.root}: another trainer is using it")
+    with locking.hold(run.lock, taken) as run.check_lock, contextlib.ExitStack() as stack:
         processes.from_first(prepare)
         yield run
 
 
 def _tidy(run: RunFolder, resumed: bool, created: bool) -> None:
-    shutil.rmtree(run.scratch, ignore_errors=True)
+    files.remove(run.scratch)
+    run.check_lock()
     if run.unfinished.exists() and not resumed and not numbered.folders(run.checkpoints):
-        for file in (run.metrics, run.rejected):
-            file.unlink(missing_ok=True)
-        for folder in (
-            run.root / artifact.SNAPSHOTS,
-            run.root / streamer.LOG,
-            run.curves,
-            run.unfinished,
-        ):
-            shutil.rmtree(folder, ignore_errors=True)
-        if created and not any(run.root.iterdir()):
+        published = run.root / artifact.SNAPSHOTS, run.root / streamer.LOG, run.checkpoints
+        for path in (run.metrics, run.rejected, run.curves, *published, run.unfinished):
+            files.remove(path)
+        if created and isinstance(run.root, Path) and not any(run.root.iterdir()):
             run.root.rmdir()
+    run.upload(run.metrics, run.rejected, *run.curves.glob("*"))
+    if run.workspace and not run.workspace.is_resumable():
+        files.remove(run.workspace.path)
+
+
+def _write(path: Location, content: Mapping[str, Any]) -> None:
+    files.write(path, f"{json.dumps(content, indent=2, allow_nan=False)}\n".encode())

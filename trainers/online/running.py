@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from jmemlayer import serving
-from jmemlayer.storage import processes
+from jmemlayer.storage import paths, processes
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.online import checkpoints, growth, transfer
@@ -31,6 +31,7 @@ from jmemlayer.trainers.online.steps import Trainer
 # A finite log is read flat out, and then rewrites the same rows many times between deltas.
 _FINITE_LOG_INTERVAL = 0.4
 _METRICS_SECONDS = 2.0
+_RETRY_SECONDS = 1.0
 _CHECKPOINT_REST = 10  # Checkpoints are this many times their duration apart, at least.
 
 _LOG = logging.getLogger("jmemlayer")
@@ -95,7 +96,7 @@ class Run:
                     self._folder.write_metrics(self.metrics(finished=False))
                     report_at = time.monotonic() + _METRICS_SECONDS
             if isinstance(self._clock, WallClock):  # A finite log was known whole from the start.
-                self._adapt(self._clock.revise())
+                self._adapt(self._clock.revise(), stopping)
             if self._first_event_at is None and loop.tally.scorecard.events:
                 self._first_event_at = self._save_at = time.monotonic()
             idle = self._saving is None or self._saving.done()
@@ -188,7 +189,7 @@ class Run:
         if self._streamer:
             self._streamer.update(lambda: self._trainer.state.model, changes, busy=self.loop.behind)
 
-    def _adapt(self, schema: Schema | None) -> None:
+    def _adapt(self, schema: Schema | None, stopping: Callable[[], bool]) -> None:
         """Grows the tables that need it, and rebuilds the model if there is a new `schema`.
 
         Predictors keep what they have until the next snapshot is there.
@@ -211,7 +212,14 @@ class Run:
             for note in transfer.hand_down(self._trainer, origin):
                 _LOG.warning("%s", note)
             self.loop.refresh_soon()
-        self._start_streaming()
+        while not self._streamer:
+            try:
+                self._start_streaming()
+            except paths.StoreError as error:
+                if stopping() or jax.process_count() > 1:
+                    raise
+                _LOG.error("Training waits until a snapshot can be written: %s", error)
+                time.sleep(_RETRY_SECONDS)
 
     def _checkpoint(self, copy: bool) -> Callable[[], None]:
         self.loop.settle()
