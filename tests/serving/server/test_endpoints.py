@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import os
+import re
 import shutil
 import signal
 import types
@@ -19,6 +20,7 @@ from jmemlayer.cli.main import app
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.storage import folders
 from support.servers import Server, infer, reserved_port, triton_inputs, wait_until
+from support.source import ROOT
 
 TOKEN = "s3cret-token"
 INFER = "/v2/models/ranker/infer"
@@ -268,6 +270,12 @@ def test_metrics_count_what_was_served(cluster):
     assert 0 < cluster.alone.metric("jmemlayer_hit_rate") < 1
     assert cluster.alone.metric("jmemlayer_coverage") == 1
     assert cluster.alone.metric("jmemlayer_snapshot_age_seconds") > 0
+
+
+def test_the_manual_alerts_on_metrics_that_exist(cluster):
+    names = set(re.findall(r"jmemlayer_\w+", (ROOT / "docs/operations.md").read_text()))
+    exported = cluster.front.call("GET", "/metrics")[1].decode()
+    assert len(names) > 10 and names <= set(re.findall(r"^\w+", exported, re.MULTILINE))
 
 
 def test_a_damaged_snapshot_is_rejected(cluster):
