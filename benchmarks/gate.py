@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import jax
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,10 +29,12 @@ from jmemlayer.deltas.folder_log import FolderLog
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.online.interface import load_model
 from jmemlayer.trainers.online.judge import Judge
+from jmemlayer.trainers.online.running import Run
 from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import train
 
 BURST, HELD_OUT = 5_000, 10_000
+SIZES = {"capacity": 2**18, "embedding_capacity": 2**19}  # So that no table grows meanwhile.
 
 
 class Followed:
@@ -160,10 +163,21 @@ def cost(data, options):
     events = pq.read_table(data.events)[: options.events]
     parts = map(pa.Table.from_batches, zip(events.to_batches(65_536)))
     data = dataclasses.replace(data, events=parts, follow=options.follow)
-    settings = Settings(gate=options.gate, capacity=2**18, embedding_capacity=2**19)
-    with timed(Judge, "add"), timed(Judge, "verdict"):
+    settings = Settings(gate=options.gate, **SIZES)
+    publish = Run._publish
+
+    def once_idle(run, changes):
+        """Or the gate would be charged for the wait until the steps have ended."""
+        jax.block_until_ready(run.loop.trainer.state)
+        publish(run, changes)
+
+    with (
+        timed(Judge, "add"),
+        timed(Judge, "verdict"),
+        mock.patch.object(Run, "_publish", once_idle),
+    ):
         train(data, settings, options.folder / "run", progress, model=options.model)
-    (start, _, before), *rest, (end, _, after) = marks[len(marks) // 10 :]
+    (start, _, before), *rest, (end, _, after) = marks[len(marks) // 4 :]
     print(
         f"{sum(done for _, done, _ in rest) / (end - start):,.0f} events/s;"
         f" {(after - before) / (end - start):.2%} of the time in the gate"
@@ -172,19 +186,19 @@ def cost(data, options):
 
 def freshness(data, options):
     events, times = pq.read_table(data.events), []
-    trainer = Followed(data, Settings(gate=options.gate), options.folder, options.model)
+    settings = Settings(gate=options.gate, **SIZES)
+    trainer = Followed(data, settings, options.folder, options.model)
     with contextlib.closing(trainer):
         trainer.feed(events[:100_000])
         note = {"on_delta": lambda _, seconds: times.append(seconds)}
         with serving.Predictor.follow(trainer.run, warm_up=False, **note) as live:
-            for name, start, size in (
-                ("2,000 events/s", 100_000, 200),
-                ("flat out", 200_000, 50_000),
+            for name, part, size in (
+                ("2,000 events/s", events[100_000:116_000], 200),
+                ("flat out", events[116_000:416_000], 100_000),
             ):
-                trainer.feed(events[start : start + 10 * size], size, seconds=0.1)
+                time.sleep(1)
                 times.clear()
-                count = min(100 * size, 500_000)
-                trainer.feed(events[start + 10 * size :][:count], size, seconds=0.1)
+                trainer.feed(part, size, seconds=0.1)
                 print(f"{name}: P50, P99 and worst", np.percentile(times, [50, 99, 100]).round(3))
             append = FolderLog.append
             for _ in range(3):

@@ -30,6 +30,7 @@ _RECOVERED = 1.04  # Fresh events' NE, over what it was, at which a model is as 
 _FIRST = 20  # Until then there is no good model to protect.
 _QUARANTINE = 8  # The latest events judge nothing, since they may be the fault.
 _PAST = 256
+_RENEWAL = 512  # The sample is drawn anew at least this often.
 _HABIT = 80  # The served models' own excess, over about this long, is allowed for.
 _LEAST_RECOVERY, _RECOVERY = 4, 20
 _LASTING = 4 * _RECOVERY
@@ -50,6 +51,9 @@ class Judge:
         self.closures = 0
         self._seen, self._passed_at, self._renew_at = 0, 0, _FIRST * BLOCK_EVENTS
         self.sample = self._newcomers = Sample.empty(len(labels), features)
+        # Sampling has a fixed cost, so it is put off until the newcomers are needed.
+        self._unsampled: list[tuple[Events, Predictions]] = []
+        self._sampled = 0
         self._past = self._since = Blocks(np.zeros((0, 2, len(labels))))
         self._cutter = BlockCutter(len(labels))
         self._usual: np.ndarray | None = np.zeros((2, len(labels)))
@@ -61,11 +65,12 @@ class Judge:
 
     def add(self, events: Events, predictions: Predictions) -> None:
         """Takes the next events that were trained on."""
-        floor = self._newcomers.floor if self.objection else self.sample.floor
-        self._newcomers = self._newcomers.joined(Sample.of(events, predictions, self._seen, floor))
         blocks = self._cutter.cut(events.labels, predictions.served_logits)
-        self._since = (self._since + blocks)[-_PAST:]
+        self._since = (self._since + blocks)[-_RENEWAL:]
         self._seen += len(events)
+        self._unsampled.append((events, predictions))
+        if self._seen - self._sampled > _RENEWAL * BLOCK_EVENTS or len(self._unsampled) > _RENEWAL:
+            self._take_newcomers()
 
     def verdict(self, score: Scorer) -> bool | str:
         """A `Streamer`'s check of the model that `score` runs."""
@@ -86,6 +91,7 @@ class Judge:
         return self.objection or True
 
     def get_state(self) -> Arrays:
+        self._take_newcomers()
         counts = [self.objection, self.closures, self._seen, self._passed_at, self._renew_at]
         return {
             "counts": np.array(json.dumps(counts)),
@@ -101,6 +107,7 @@ class Judge:
         """An `inherited` state is another run's, whose catalogue and columns may differ."""
         counts = json.loads(str(state["counts"]))
         self.objection, self.closures, self._seen, self._passed_at, self._renew_at = counts
+        self._sampled = self._seen
         self._usual, self._cutter.rest = state["usual"], state["rest"]
         self._past, self._since = Blocks(state["past"]), Blocks(state["since"])
         self.sample = Sample.from_arrays(under("sample", state), self._features)
@@ -179,6 +186,7 @@ class Judge:
 
     def _reopen(self, blocks: int) -> None:
         """Forgets what came while it was closed, but for the last `blocks`."""
+        self._take_newcomers()
         recent = self._newcomers.position >= self._seen - blocks * BLOCK_EVENTS
         self._newcomers = self._newcomers[np.flatnonzero(recent)]
         self._since = self._since[len(self._since) - blocks :]
@@ -188,12 +196,21 @@ class Judge:
 
     def _renew(self) -> None:
         """Moves what has come through the quarantine into the evidence."""
+        self._take_newcomers()
         cleared = self._newcomers.position < self._seen - _QUARANTINE * BLOCK_EVENTS
         self.sample = self.sample.joined(self._newcomers[np.flatnonzero(cleared)])
         self._newcomers = self._newcomers[np.flatnonzero(~cleared)]
         self._past = (self._past + self._since[:-_QUARANTINE])[-_PAST:]
         self._since = self._since[-_QUARANTINE:]
-        self._renew_at = self._seen + min(self._seen // 4, _PAST * BLOCK_EVENTS // 2)
+        self._renew_at = self._seen + min(self._seen // 4, _RENEWAL * BLOCK_EVENTS)
+
+    def _take_newcomers(self) -> None:
+        if self._unsampled:
+            events, predictions = zip(*self._unsampled, strict=True)
+            joined = Predictions(*map(np.concatenate, zip(*predictions, strict=True)))
+            drawn = Sample.of(Events.joined(events), joined, self._sampled)
+            self._newcomers = self._newcomers.joined(drawn)
+            self._unsampled, self._sampled = [], self._seen
 
 
 def _is_within(blocks: Blocks, ne: np.ndarray) -> bool:

@@ -29,7 +29,7 @@ from jmemlayer.trainers.online.state import prefixed
 from jmemlayer.trainers.online.steps import Trainer
 
 # A finite log is read flat out, and then rewrites the same rows many times between deltas.
-_FINITE_LOG_INTERVAL = 0.4
+_FINITE_LOG_PACING = {"interval": 0.4, "parameter_interval": 0.4}
 _METRICS_SECONDS = 2.0
 _RETRY_SECONDS = 1.0
 _CHECKPOINT_REST = 10  # Checkpoints are this many times their duration apart, at least.
@@ -153,7 +153,7 @@ class Run:
 
     def _start_streaming(self) -> None:
         trainer, encoding = self._trainer, self._trainer.harness.schema.encoding
-        pacing: dict[str, Any] = {} if self._clock.live else {"interval": _FINITE_LOG_INTERVAL}
+        pacing: dict[str, Any] = {} if self._clock.live else _FINITE_LOG_PACING
         judge, scorer = self._judge, SampleScorer(trainer, self.loop.batcher)
         self._streamer = serving.Streamer(
             self._folder.root,

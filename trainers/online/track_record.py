@@ -35,16 +35,13 @@ class Sample:
         return cls(Events.empty(labels, features), nothing, nothing, logits, np.zeros(0, bool))
 
     @classmethod
-    def of(cls, events: Events, predictions: Predictions, start: int, floor: float) -> Sample:
-        """Those of the events from position `start` on whose priority is above `floor`."""
+    def of(cls, events: Events, predictions: Predictions, start: int) -> Sample:
+        """Drawn from the events that begin at position `start`."""
         position = start + np.arange(len(events))
         # With Gumbel noise, the highest priorities are a sample that is weighted by recency.
-        noise = -np.log(
-            np.random.default_rng(start).standard_exponential(len(events), np.float32) + 1e-20
-        )
-        priority = position / _MEAN_AGE + noise
-        whole = cls(events, position, priority, predictions.served_logits, predictions.found)
-        return whole[np.flatnonzero(priority > floor)]
+        waits = np.random.default_rng(start).standard_exponential(len(events))
+        priority = position / _MEAN_AGE - np.log(waits)
+        return cls(events, position, priority, predictions.served_logits, predictions.found)._best()
 
     def __len__(self) -> int:
         return len(self.events)
@@ -52,19 +49,14 @@ class Sample:
     def __getitem__(self, rows: np.ndarray) -> Sample:
         return Sample(self.events[rows], *(getattr(self, name)[rows] for name in _COLUMNS))
 
-    @property
-    def floor(self) -> float:
-        """No event with a lower priority could join it."""
-        return self.priority.min() if len(self) == SAMPLE_EVENTS else -np.inf
-
     def joined(self, other: Sample) -> Sample:
-        both = Sample(
-            Events.joined([self.events, other.events]),
-            *(np.concatenate([getattr(self, name), getattr(other, name)]) for name in _COLUMNS),
-        )
-        return (
-            both[np.argsort(both.priority)[-SAMPLE_EVENTS:]] if len(both) > SAMPLE_EVENTS else both
-        )
+        columns = (np.concatenate([getattr(self, k), getattr(other, k)]) for k in _COLUMNS)
+        return Sample(Events.joined([self.events, other.events]), *columns)._best()
+
+    def _best(self) -> Sample:
+        if len(self) <= SAMPLE_EVENTS:
+            return self
+        return self[np.argpartition(self.priority, -SAMPLE_EVENTS)[-SAMPLE_EVENTS:]]
 
     def to_arrays(self) -> Arrays:
         columns = {name: getattr(self, name) for name in _COLUMNS}

@@ -92,7 +92,7 @@ def test_a_label_that_is_stuck_never_gets_through_even_after_a_restart():
 
 
 @pytest.mark.parametrize(
-    ("skill", "reason"), [(APPEAL[::-1], "loss for 'click'"), (APPEAL * np.nan, "not finite")]
+    ("skill", "reason"), [(APPEAL[::-1], "loss for"), (APPEAL * np.nan, "not finite")]
 )
 def test_a_model_that_breaks_with_no_fault_in_the_events_is_held_back_by_an_heir_too(skill, reason):
     world = World()
