@@ -7,6 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import NamedTuple
 
@@ -45,6 +46,23 @@ def numbered_folders(parent: Location, itself: Location | None = None) -> Callab
     if isinstance(parent, Path):
         return lambda: [s for s in map(stamp, _candidates(parent, itself)) if s]
     return _InBackground(_StoreListing(parent, itself))
+
+
+def fetch[T](path: Location, read: Callable[[Location], T]) -> Future[T]:
+    """`read(path)`: done at once on a disk, and on a thread for a store."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(read(path))
+        except Exception as error:
+            future.set_exception(error)
+
+    if isinstance(path, Path):
+        run()
+    else:  # An executor would make the process wait for a stalled store before it exits.
+        threading.Thread(target=run, name="jmemlayer-watch", daemon=True).start()
+    return future
 
 
 def _candidates(parent: Location, itself: Location | None) -> list[Location]:
