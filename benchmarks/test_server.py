@@ -19,6 +19,7 @@ import itertools
 import os
 import threading
 import time
+import timeit
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -216,7 +217,15 @@ def test_recommend(benchmark, tmp_path, sharded):
     assert rows > 0
     figures["p50_ms"], figures["p99_ms"] = np.percentile(taken, [50, 99]) * 1e3
     figures["delta_rows_a_second"] = rows / SECONDS
+    figures["bare_read_ms"] = bare_read(len(CATALOGUE) * 4 // 3 * (64 + 4)) * 1e3
     show("top 100", figures)
+
+
+def bare_read(size):
+    """The median seconds for all cores to read `size` bytes, which is what bounds a search."""
+    parts = np.array_split(np.ones(size // 8, np.int64), os.cpu_count())
+    with ThreadPoolExecutor(len(parts)) as pool:
+        return np.median(timeit.repeat(lambda: [*pool.map(np.sum, parts)], repeat=30, number=1))
 
 
 @LAYOUTS
