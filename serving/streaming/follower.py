@@ -8,6 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -24,7 +25,7 @@ from jmemlayer.storage.watching import Stamp
 _LOG = logging.getLogger("jmemlayer")
 
 _POLL_SECONDS = 0.1
-_STUCK_SECONDS = 0.25  # Between readings of messages that cannot be applied yet.
+_STUCK_SECONDS = 0.15  # Between readings of messages that cannot be applied yet.
 _REJECTION_SECONDS = 30  # A snapshot that failed is tried again, in case the fault was elsewhere.
 
 
@@ -101,7 +102,7 @@ class Follower:
         self._stats, self._errors = FollowerStats(), ErrorCount(f"following {self.run}")
         self._newest_at: float | None = None
         self._loaded: Stamp | None = None
-        self._streams: dict[Stamp, artifact.Stream | None] = {}
+        self._streams: dict[Stamp, Future[artifact.Stream | None]] = {}
         self._rejected: dict[Stamp, float] = {}
         self._reported: set[tuple[Position | None, str]] = set()
         self._look_at, self._stuck = 0.0, False
@@ -286,8 +287,11 @@ class Follower:
         for stamp in (stamp for stamp in stamps if stamp not in self._rejected):
             with self._rejecting_snapshot(stamp):
                 if stamp not in self._streams:
-                    self._streams[stamp] = artifact.Artifact(stamp.path).stream
-                stream = self._streams[stamp]
+                    self._streams[stamp] = watching.fetch(stamp.path, _read_stream)
+                if self._loaded and not self._streams[stamp].done():
+                    return False  # A slow store must not hold up deltas.
+                fetched = self._streams.pop(stamp)  # One that failed is fetched again.
+                stream, self._streams[stamp] = fetched.result(), fetched
                 loading = may_load and self._is_ahead(stamp, stream)
                 if loading:
                     self._load(stamp, holding=False)
@@ -345,6 +349,10 @@ class Follower:
         )
         cause = _cause(before, self._stats)
         _LOG.info("Serving version %s, from %s (%s).", source.version, stamp.path, cause)
+
+
+def _read_stream(path: Location) -> artifact.Stream | None:
+    return artifact.Artifact(path).stream
 
 
 def _cause(before: FollowerStats, after: FollowerStats) -> str:

@@ -56,7 +56,7 @@ class Loop:
     def turn(self) -> Steps | None:
         """Takes the next arrivals, and starts the steps that they call for, if any."""
         steps = self._next_steps()  # Meanwhile, the device runs the last ones.
-        outputs = self._wait()
+        outputs = [] if self.clock.live else self._wait()  # A live turn ends by settling.
         if steps:
             size = self.clock.steps_per_call
             for start in range(0, len(steps.batches.mask), size):
