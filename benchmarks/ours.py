@@ -11,8 +11,8 @@ import workloads
 from flax import nnx
 
 import jmemlayer as jml
+from jmemlayer.kernels.xla import finite_rows
 from jmemlayer.table import allocation
-from jmemlayer.table.programs import finite_rows
 from jmemlayer.table.shard import Shard
 
 _FILL_BATCH = 2**16

@@ -17,14 +17,14 @@ from .floats import Floats, load_float
 from .lanes import THREADS_PER_BLOCK, WIDEST_CHUNK, Body, Chunks, Lanes, Ref
 from .launch import expect, launch
 
-_LOADS_IN_FLIGHT = 4  # For each thread.
-_MAX_CHUNKS_PER_ROW = 2**32 // (THREADS_PER_BLOCK * _LOADS_IN_FLIGHT)  # See `spread`.
+LOADS_IN_FLIGHT = 4  # For each thread.
+_MAX_CHUNKS_PER_ROW = 2**32 // (THREADS_PER_BLOCK * LOADS_IN_FLIGHT)  # See `spread`.
 
 
 @partial(jax.jit, static_argnames="interpret")
 def gather(column: Array, slots: Array, *, interpret: bool = False) -> Array:
     """`column[slots]`, bit for bit, with zeros for a slot outside the column."""
-    width, per_row = _split_row(column)
+    width, per_row = split_row(column)
 
     def gather_kernel(lanes: Lanes, column_ref: Ref, slots_ref: Ref, out_ref: Ref) -> None:
         at = _assign(lanes, slots_ref, len(slots), len(column), per_row)
@@ -69,7 +69,7 @@ def scatter(column: Array, slots: Array, values: Array, *, interpret: bool = Fal
     The write is in place when the caller's `jit` donates `column`. Slots must be distinct: two
     writers of one slot can leave a mixture of their rows.
     """
-    width, per_row = _split_row(column)
+    width, per_row = split_row(column)
 
     def scatter_kernel(lanes: Lanes, slots_ref: Ref, values_ref: Ref, column_ref: Ref) -> None:
         at = _assign(lanes, slots_ref, len(slots), len(column), per_row)
@@ -110,7 +110,7 @@ def _assign(lanes: Lanes, slots_ref: Ref, rows: int, capacity: int, per_row: int
     return _Assignment(row, slot, part, in_batch, in_column)
 
 
-def _split_row(column: Array) -> tuple[int, int]:
+def split_row(column: Array) -> tuple[int, int]:
     """The widest access that divides a row, in bytes, and how many of them a row takes."""
     if jnp.iscomplexobj(column) or jax.dtypes.itemsize_bits(column.dtype) % 8:
         raise ValueError(f"a column must hold real numbers of whole bytes, not {column.dtype}")
@@ -134,7 +134,7 @@ def _move(
         inputs,
         [output],
         lanes=rows * per_row,
-        lanes_per_thread=_LOADS_IN_FLIGHT,
+        lanes_per_thread=LOADS_IN_FLIGHT,
         interpret=interpret,
     )
     return result

@@ -14,14 +14,13 @@ from jax import Array, ShapeDtypeStruct, lax
 from .floats import Floats, load_float
 from .lanes import WARP, Chunks, Lanes, Ref
 from .launch import Outputs, expect, launch
-from .rows import spread
+from .rows import LOADS_IN_FLIGHT, spread
 
 Missing = Callable[[Array, Array, Array], Array]  # A key's two words and an element -> its value.
 # The counters, then the shared scalars, then the sums -> the new counters, and other scalars.
 Conclude = Callable[[list[Array], list[Array], list[Array]], tuple[list[Array], list[Array]]]
 
 BLOCK = 128  # The members of a run that one of `sum_runs`' `blocks` stands for.
-_LOADS_IN_FLIGHT = 4
 _PARTIAL_SUMS = 256
 
 
@@ -94,7 +93,7 @@ def sum_runs(
 
         def add_some(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             (place, totals), singles, terms = state, [], []
-            for _ in range(_LOADS_IN_FLIGHT):
+            for _ in range(LOADS_IN_FLIGHT):
                 wanted, step = place < end, (place & 0) + 1
                 if blocks is not None:
                     whole = ((place & BLOCK - 1) == 0) & wanted & (end - place >= BLOCK)

@@ -98,12 +98,15 @@ class Kernels:
         """The hash and then `probe`, in a whole table: the slots, hits, homes and tags."""
         return self._call("locate", _located(query_keys), (tags, keys, query_keys), 2, window)
 
-    def assign(self, *operands: Array, **layout: int) -> list[Array]:
+    def assign(
+        self, *operands: Array, known: Any = None, rows: Any = None, **layout: int
+    ) -> list[Array]:
         """It is defined in `composed.py`."""
-        *columns, query_keys, ranks, stamps = operands[:6]
-        results = _types_of(*columns, ranks, ranks, stamps)
-        results += [(ranks.shape, bool), *_types_of(query_keys)]
-        return self._call("assign", results, operands, None, layout)
+        *columns, query_keys, ranks, stamps, _ = operands
+        flags = ranks.shape, bool
+        results = [*_types_of(*columns, ranks, ranks, stamps), flags, *_types_of(query_keys)]
+        results += [] if rows is None else [*_types_of(rows[0]), flags, flags]
+        return self._call("assign", results, (*operands, known, rows), None, layout)
 
     def locate_dequantized(
         self,

@@ -43,6 +43,7 @@ def assign(
     new_stamps: Array,
     limits: Array,
     known: Array | None = None,
+    rows: tuple[Array, Array] | None = None,
     *,
     num_buckets: int,
     **window: int,
@@ -60,13 +61,21 @@ def assign(
         ranks: int32[n]. That of entry `i` is `i` or `i + n`; or -1, for padding.
         new_stamps, limits: uint32[n].
         known: int32[n]. What `locate` gave for these keys, if the table has not changed since.
+        rows: A column of floats, and the batch's rows for it. Every live rank is then `i + n`, and
+            counts as `i` where the row is not finite.
         num_buckets: Of the whole table.
 
     Returns:
         The three columns; each entry's leader, or -1; and then, for each leader, its slot or -1,
         the stamp that was there, whether the slot is new to it, and the key that it evicted. Other
-        entries have -1 and zeros.
+        entries have -1 and zeros. With `rows` there follow the column, which rows are finite, and
+        which are stored already. A fused form may store any leader's, and this one stores none.
     """
+    checked = []
+    if rows is not None:
+        finite = xla.finite_rows(rows[1])
+        ranks = jnp.where(finite | (ranks < 0), ranks, ranks - len(ranks))
+        checked = [rows[0], finite, jnp.zeros_like(finite)]
     leaders = run.argmax_by_key(query_keys, ranks)
     leads = leaders == jnp.arange(len(ranks), dtype=jnp.int32)
     new_stamps, limits = (xla.max_to_leaders(each, leaders) for each in (new_stamps, limits))
@@ -95,6 +104,7 @@ def assign(
         previous | replaced,
         claimed >= 0,
         evicted_keys,
+        *checked,
     ]
 
 

@@ -41,7 +41,7 @@ def locate(tags: Array, keys: Array, query_keys: Array, **options: Any) -> list[
     return [*found, *xla.address(query_keys, *address)]  # XLA drops these unless they are used.
 
 
-def assign(tags: Array, *operands: Array, num_buckets: int, **options: Any) -> list[Array]:
+def assign(tags: Array, *operands: Any, num_buckets: int, **options: Any) -> list[Array]:
     address = hashing.Address(len(tags), num_buckets, options["bucket_size"])
     return pallas_kernels.assign(tags, *operands, address=address, **options)
 

@@ -167,6 +167,12 @@ def argmax_by_key(keys: Array, ranks: Array) -> Array:
     return lax.while_loop(lambda state: (live & (state[0] < 0)).any(), race, start)[0]
 
 
+def finite_rows(rows: Array) -> Array:
+    """Whether all of each row is finite. On a CPU a product is several times faster than `all`."""
+    weights = jnp.full(rows.shape[-1], 2.0**-32, jnp.float32)  # So small that no sum overflows.
+    return jnp.isfinite(jnp.dot(rows.astype(jnp.float32), weights, precision="highest"))
+
+
 def max_to_leaders(values: Array, leaders: Array) -> Array:
     """Each group's maximum, at the position that `argmax_by_key` gave for it."""
     return values.at[leaders].max(values, mode="drop", wrap_negative_indices=False)

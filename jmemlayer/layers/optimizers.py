@@ -12,7 +12,7 @@ import optax
 from jax import Array, lax
 
 from jmemlayer.kernels import hashing
-from jmemlayer.table.programs import finite_rows
+from jmemlayer.kernels.xla import finite_rows
 from jmemlayer.table.shard import Columns
 from jmemlayer.table.spec import Column
 from jmemlayer.table.updates import Partition

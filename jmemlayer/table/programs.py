@@ -14,6 +14,7 @@ from jmemlayer.jax_internals import audit, deferred
 from jmemlayer.jax_internals.ordering import after
 from jmemlayer.kernels import hashing
 from jmemlayer.kernels.quantization import quantize_columns
+from jmemlayer.kernels.xla import finite_rows
 from jmemlayer.table import accounts, batches, eviction, grouping, lookups, routing, updates
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import DELETED_TAG, FIRST_TAG
@@ -94,9 +95,10 @@ def _update(
         request, values = _request(spec, batch, rule, now, counters[WRITES])
         # Entries that move from another table displace nothing.
         policy = spec if batch.stamps is None else dataclasses.replace(spec, eviction=None)
-        columns, (grant, changed, set_aside) = updates.update(
+        columns, (grant, storable, changed, set_aside) = updates.update(
             policy, columns, request, values, batch.mask, rule, now, counters[WRITES]
         )
+        request = request._replace(storable=storable)
         counters, metrics = accounts.settle(
             spec, counters, given_time, request, grant, batch.mask, set_aside
         )
@@ -210,12 +212,6 @@ def _request(
     values = batch.values | {"rows": rows}
     # Before routing, so that only the codes cross the network.
     return request, quantize_columns(values) if spec.is_int8 else values
-
-
-def finite_rows(rows: Array) -> Array:
-    """Whether all of each row is finite. On a CPU a product is several times faster than `all`."""
-    weights = jnp.full(rows.shape[-1], 2.0**-32, jnp.float32)  # So small that no sum overflows.
-    return jnp.isfinite(jnp.dot(rows.astype(jnp.float32), weights, precision="highest"))
 
 
 def _columns(spec: TableSpec, arrays: Columns) -> Columns:

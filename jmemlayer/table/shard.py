@@ -47,6 +47,9 @@ class Grant(NamedTuple):
     evicted_keys: Array
     evicted_at: Array  # When the evicted ID was last written.
     evicted_background: Array
+    # Only if `Shard.assign` was given the rows: which are finite, and which it has stored.
+    storable: Array | None
+    stored: Array | None
 
 
 class Shard:
@@ -113,23 +116,29 @@ class Shard:
         )
         return self._global(slots), stamps
 
-    def assign(self, request: SlotRequest, live: Array, now: Array) -> Grant:
+    def assign(self, request: SlotRequest, live: Array, now: Array, rows: Array | None) -> Grant:
         """Finds or makes a slot for each live ID, and stamps it. An ID may be repeated.
 
         The batch's own IDs are never evicted. New IDs choose in turn, from the end of the batch.
+        If the `rows` to be stored are given, the kernel finds which are storable, and may store
+        some while it has them at hand.
         """
         policy, geometry, names = self.spec.eviction, self.spec.geometry, ("tags", "keys", "stamps")
-        ranks = grouping.ranks(live, preferred=request.storable)
-        ranks = after(ranks, [self._reads.pop(name, ()) for name in names])
+        ranks = grouping.ranks(live, request.storable if rows is None else live)
         limits = jnp.where(request.admitted, eviction.limit(policy, now, request.stamps), 0)
-        known = [] if request.known is None else [self._local(request.known)]
-        *columns, leaders, slots, previous, inserted, evicted_keys = self._kernels.assign(
+        results = self._kernels.assign(
             *(self.columns[name] for name in names),
-            *(request.keys, ranks, request.stamps, limits, *known),
+            *(request.keys, ranks, request.stamps, limits),
+            known=None if request.known is None else self._local(request.known),
+            rows=None if rows is None else (self.columns["rows"], rows),
             num_buckets=geometry.num_buckets,
             **geometry.window,
         )
-        self.columns.update(zip(names, columns, strict=True))
+        self.columns.update(zip(names, results, strict=False))
+        leaders, slots, previous, inserted, evicted_keys, *checked = results[len(names) :]
+        storable = stored = None
+        if checked:
+            self.columns["rows"], storable, stored = checked
 
         slots, replaced = self._global(slots), jnp.where(inserted, previous, eviction.FREE)
         evicted = replaced != eviction.FREE
@@ -150,12 +159,16 @@ class Shard:
             evicted_keys=evicted_keys,
             evicted_at=eviction.last_written(policy, replaced, victim_tiers),
             evicted_background=replaced == eviction.BACKGROUND,
+            storable=storable,
+            stored=stored,
         )
 
-    def replace(self, slots: Array, fresh: Array, values: Columns) -> None:
+    def replace(self, slots: Array, fresh: Array, values: Columns, has_row: Array | None) -> None:
         """Stores `values`. A `fresh` slot inherits nothing: its other columns become zeros."""
         for name in self.columns:
-            if name in values:
+            if name == "rows" and has_row is not None:
+                self.scatter(name, jnp.where(has_row, -1, slots), values[name])
+            elif name in values:
                 self.scatter(name, slots, values[name])
             elif name not in BOOKKEEPING:
                 self.scatter(name, jnp.where(fresh, slots, -1), 0)

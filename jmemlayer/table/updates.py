@@ -41,9 +41,9 @@ class Rule(Protocol):
 
     @property
     def computes(self) -> bool:
-        """Whether it makes temporaries of the rows' size, and may set results aside."""
+        """Whether it reads the partition, and may set results aside. If not, it is given None."""
 
-    def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array | None]:
+    def __call__(self, partition: Any, values: Columns) -> tuple[Columns, Array | None]:
         """New entries for some columns; and where a non-finite result was set aside, if any."""
 
 
@@ -61,6 +61,7 @@ class _Change(NamedTuple):
     slots: Array
     fresh: Array
     values: Columns
+    has_row: Array | None = None  # Its row was stored while its slot was assigned.
 
 
 def update(
@@ -72,21 +73,27 @@ def update(
     rule: Rule,
     now: Array,
     step: Array,
-) -> tuple[Columns, tuple[Grant, Array, Array]]:
-    """The new columns; each entry's grant, its changed slot, and whether `rule` set it aside."""
+) -> tuple[Columns, tuple[Grant, Array, Array, Array]]:
+    """The new columns; and for each entry: its grant, storable, its changed slot, set aside."""
+    rows = None
+    if not (rule.computes or spec.placement or spec.is_int8):
+        # The new rows do not depend on the slots, so one pass can both check and store them.
+        values, rule = rule(None, values)[0], Assign()
+        rows = values["rows"]
 
     def body(columns: Columns, entries: Any, live: Array, shared: Any) -> tuple[Columns, Any]:
         (request, values), (now, step) = entries, shared
-        columns, grant = _assign(spec, now)(columns, request, live)
+        columns, grant = _assign(spec, now, rows)(columns, request, live)
         slots = grant.slots
         if spec.shares_home:
             homes, _ = spec.geometry.address(request.keys)
             slots = jnp.where((slots < 0) & request.admitted, homes, slots)
-        change = _Change(slots, grant.inserted, values)
-        storing = live & request.storable & (slots >= 0) & (rule.takes_gradients | grant.leads)
+        change = _Change(slots, grant.inserted, values, grant.stored)
+        storable = request.storable if grant.storable is None else grant.storable
+        storing = live & storable & (slots >= 0) & (rule.takes_gradients | grant.leads)
         columns, set_aside = _store(spec, rule, step)(columns, change, storing)
         set_aside = jnp.zeros_like(live) if set_aside is None else set_aside & storing
-        return columns, (grant, jnp.where(storing & grant.leads, slots, -1), set_aside)
+        return columns, (grant, storable, jnp.where(storing & grant.leads, slots, -1), set_aside)
 
     return routing.on_shards(spec, body, columns, (request, values), live, (now, step))
 
@@ -106,10 +113,10 @@ def put(spec: TableSpec, columns: Columns, slots: Array, values: Columns, live: 
     return routing.on_shards(spec, body, columns, (slots, values), live, None)[0]
 
 
-def _assign(spec: TableSpec, now: Array) -> Step:
+def _assign(spec: TableSpec, now: Array, rows: Array | None) -> Step:
     def step(columns: Columns, request: SlotRequest, live: Array) -> tuple[Columns, Grant]:
         shard = Shard(spec, columns)
-        grant = shard.assign(request, live, now)
+        grant = shard.assign(request, live, now, rows)
         return shard.columns, grant
 
     def homes(request: SlotRequest) -> Array:
@@ -153,7 +160,7 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
             return shard.gather(name, inherited)
 
         values, set_aside = rule(Partition(stored, change.fresh, writes), change.values)
-        shard.replace(slots, change.fresh, values)
+        shard.replace(slots, change.fresh, values, change.has_row)
         return shard.columns, set_aside
 
     def slots(change: _Change) -> Array:

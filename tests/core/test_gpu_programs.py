@@ -34,8 +34,8 @@ def rows(count):
     return ShapeDtypeStruct((count, DIM), np.float32)
 
 
-def calls(report, kernel):
-    return sum(f"/{kernel}_kernel/" in operation for operation in report.operations)
+def kernels_of(operations):
+    return re.findall(r"/(\w+)_kernel/", "".join(operations))
 
 
 def check(report, launches, temporary_bytes):
@@ -64,17 +64,20 @@ def test_lookups(method, dtype, launches):
 def test_a_write(batch):
     write = jax.jit(jml.Table.write, donate_argnums=0)
     report = h100.compile_for_h100(write, table(), ids(batch), rows(batch))
-    check(report, 10, 64 * batch)
+    check(report, 10, 80 * batch)  # A row has 512 bytes.
     assert not re.search(r" sort\(|RadixSort", report.hlo)
-    # Once to find the rows that are not finite, and once to store the others.
-    assert sum(bool(re.search(r"%rows\b", line)) for line in report.operations) == 2
+    # The second reads only the rows that the first has not stored, which are those of new IDs.
+    reading_rows = [line for line in report.operations if re.search(r"%rows\b", line)]
+    assert len(reading_rows) == 2 and kernels_of(reading_rows) == ["refresh", "scatter"]
 
 
 def test_a_search():
     search = jax.jit(lambda table, queries: table.search(queries, 100))
     report = h100.compile_for_h100(search, table(2**22), rows(1))
     check(report, 20, 5 * MIB)
-    assert calls(report, "search") == 2  # All rows, and then the best 100 tiles.
+    assert (
+        kernels_of(report.operations).count("search") == 2
+    )  # All rows, and then the best 100 tiles.
 
 
 def test_a_pooled_lookup_holds_no_row_for_each_member():
@@ -95,9 +98,9 @@ def test_an_embedding_step_probes_once():
     # The gradients, their sums, and the rows before and after.
     check(report, 50, 4 * 4 * DIM * 2**16)
     reading_tags = [line for line in report.operations if re.search(r"\([^)]*%\w*tags", line)]
-    assert [re.search(r"/(\w+)_kernel/", line)[1] for line in reading_tags] == ["locate", "settle"]
+    assert kernels_of(reading_tags) == ["locate", "settle"]
     # One sum pools. Two add up the gradients: the long runs in blocks, and then all.
-    assert calls(report, "sum_runs") == 3
+    assert kernels_of(report.operations).count("sum_runs") == 3
 
 
 def test_a_step_that_returns_its_changes_never_waits_for_the_host():

@@ -71,18 +71,40 @@ def crowded(n, num_slots, num_buckets, bucket_size, max_probe):
     return [*columns, *operands], options, by_turns(columns, *operands, address, max_probe)
 
 
+def with_rows(args, expected, dtype, dim):
+    """The same case, in which the low ranks are those of rows that are not finite."""
+    rng, ranks, dtype = np.random.default_rng(1), args[4], jax.numpy.dtype(dtype)
+    n, (_, _, _, leaders, slots, _, inserted, _) = len(ranks), expected
+    column, values = (rng.normal(size=(size, dim)).astype(dtype) for size in (len(args[0]), n))
+    values[:, 0] = jax.numpy.finfo(dtype).max
+    finite = ranks >= n
+    flawed = np.flatnonzero(~finite)
+    values[flawed, rng.integers(dim, size=len(flawed))] = rng.choice([np.nan, -np.inf], len(flawed))
+    last = dict(zip(leaders, range(n), strict=True))
+    stored = (slots >= 0) & ~inserted & finite & [last.get(i) == i for i in range(n)]
+    assert stored.any()
+    refreshed = column.copy()
+    refreshed[slots[stored]] = values[stored]
+    ranks = np.where(ranks < 0, ranks, np.arange(n, 2 * n, dtype=np.int32))
+    args = [*args[:4], ranks, *args[5:], None, (column, values)]
+    return args, [*expected, refreshed, finite, stored]
+
+
 @pytest.mark.parametrize(
-    ("n", "layout", "known", "x64"),
+    ("n", "layout", "rows", "x64"),
     [
-        pytest.param(300, (240, 6, 40, 19), False, False, id="crowded"),
-        pytest.param(1, (16, 6, 8, 8), True, True, id="one-known-id-on-a-shard-x64"),
+        pytest.param(300, (240, 6, 40, 19), ("float32", 12), False, id="crowded"),
+        pytest.param(40, (64, 4, 16, 2), ("bfloat16", 67), False, id="wide-rows"),
+        pytest.param(1, (16, 6, 8, 8), None, True, id="one-known-id-on-a-shard-x64"),
     ],
 )
-def test_assign(run, n, layout, known, x64):
+def test_assign(run, n, layout, rows, x64):
     args, options, expected = crowded(n, *layout)
-    if n > 1:
+    if n > 100:
         assert expected[6].sum() > 50 and expected[7].any(axis=1).sum() > 20
-    if known:
+    if rows:
+        args, expected = with_rows(args, expected, *rows)
+    else:
         args.append(np.where(expected[6], np.int32(-1), expected[4]))
     with jax.enable_x64(x64):
         chex.assert_trees_all_equal(run(assign, *args, **options), expected, strict=True)
@@ -101,6 +123,7 @@ def test_the_other_implementations_assign_alike(implementation, layout):
 @pytest.mark.parametrize("layout", [(2**16, 64, 1024, 255), (2**18, 8, 2**15, 32)])
 def test_a_batch_that_fills_the_gpu_gives_one_result(gpu, layout):
     args, options, expected = crowded(200_000, *layout)
+    args, expected = with_rows(args, expected, "float32", 128)
     for _ in range(20):
         chex.assert_trees_all_equal(jax.device_get(assign(*args, **options)), expected)
 
