@@ -221,7 +221,11 @@ def test_a_request_whose_client_has_gone_is_dropped_and_counted(cluster):
     names = "jmemlayer_candidates_total", "jmemlayer_request_latency_seconds_count"
     before = [*map(server.metric, names)]
     with contextlib.closing(server.connect()) as connection:
-        connection.request("POST", INFER, body, server.headers)
+        connection.request("POST", INFER, body[:-1], server.headers | {"Content-Length": len(body)})
+        server.process.send_signal(signal.SIGSTOP)  # So that it cannot answer before the close.
+        os.waitpid(server.process.pid, os.WUNTRACED)
+        connection.send(body[-1:].encode())
+    server.process.send_signal(signal.SIGCONT)
     wait_until(lambda: 'code="499"' in server.call("GET", "/metrics")[1].decode())
     assert server.infer(REQUEST | {n: np.resize(REQUEST[n], count) for n in ("item", "author")})
     assert [*map(server.metric, names)] == [before[0] + count, before[1] + 1]
