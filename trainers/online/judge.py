@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.data.events import Events
@@ -23,6 +24,10 @@ from jmemlayer.trainers.online.track_record import (
 _TOLERANCES = np.array([[0.025], [0.05]])
 _SWINGS = 4  # The tolerances widen by this many times a label's usual swing.
 _CHANCE = 8.0  # In nats. Luck seldom makes a sound model lose more, however rare the label.
+# Where items go stale, as in news, a sound model scores past events ever worse. So while fresh
+# events look normal, the tolerances widen by this much for each block since the last check.
+_AGEING = 0.05
+_UNUSUAL = 1.1  # Fresh events' loss, over what it was, that is not normal.
 _SPIKE = 2.0  # Fresh events' loss, over what it was, that shows a fault between two checks.
 _RECOVERED = 1.04  # Fresh events' NE, over what it was, at which a model is as good as before.
 
@@ -31,7 +36,7 @@ _FIRST = 20  # Until then there is no good model to protect.
 _QUARANTINE = 8  # The latest events judge nothing, since they may be the fault.
 _PAST = 256
 _RENEWAL = 512  # The sample is drawn anew at least this often.
-_HABIT = 80  # The served models' own excess, over about this long, is allowed for.
+_HABIT = 80  # While events look unusual, what is tolerated adapts over about this long.
 _LEAST_RECOVERY, _RECOVERY = 4, 20
 _LASTING = 4 * _RECOVERY
 _PATIENCE = 800
@@ -88,6 +93,7 @@ class Judge:
             self._passed_at = self._seen
             if self._seen >= self._renew_at:
                 self._renew()
+                self._usual = self._measure(*score(self.sample))[0] if len(self.sample) else None
         return self.objection or True
 
     def get_state(self) -> Arrays:
@@ -120,33 +126,62 @@ class Judge:
         """Compares a candidate's scores for the sample with those that were served."""
         if not np.isfinite(logits).all():
             return "the model's scores are not finite"
-        # It is no fault of the model that an item has retired.
-        if not len(fair := np.flatnonzero(found | ~self.sample.found)):
-            return None
-        labels = self.sample.events.labels.T.take(fair, axis=1)
-        both = np.stack([each.T.take(fair, axis=1) for each in (logits, self.sample.logits)])
-        rate, predicted = labels.mean(axis=1), (0.5 + 0.5 * np.tanh(both / 2)).mean(axis=2)
-        losses = log_losses(labels, both).sum(axis=2)
-        costs = np.stack([len(fair) * divergence(rate, predicted), losses], axis=1)
-        served = np.maximum(losses[1], 1)
-        excess = np.maximum(costs[0] - costs[1], 0) / served
+        excess, served, rate, predicted = self._measure(logits, found)
         usual = excess if self._usual is None else self._usual
-        over = excess - usual - _TOLERANCES - _SWINGS * self._past.swing - _CHANCE / served
+        limit = usual + _TOLERANCES + _SWINGS * self._past.swing + _CHANCE / served
+        unchecked = (self._seen - self._passed_at) / BLOCK_EVENTS
+        calm = self.objection is None and self._events_look_normal()
+        over = excess - limit - calm * _AGEING * unchecked
         if over.max() <= 0:
             if self.objection is None:
-                weight = min(1, (self._seen - self._passed_at) / (_HABIT * BLOCK_EVENTS))
-                self._usual = usual + weight * (excess - usual)
+                self._usual = usual + (1 if calm else min(1, unchecked / _HABIT)) * (excess - usual)
             return None
         worst = int(over.max(axis=0).argmax())
         if over[0, worst] > 0:
             return (
-                f"the model predicts {self._labels[worst]!r} for {predicted[0, worst]:.1%} of past"
+                f"the model predicts {self._labels[worst]!r} for {predicted[worst]:.1%} of past"
                 f" events, and it was true for {rate[worst]:.1%}"
             )
         return (
             f"the model's loss for {self._labels[worst]!r} on past events is"
             f" {excess[1, worst]:.0%} above that of the scores that were served"
         )
+
+    def _measure(self, logits: np.ndarray, found: np.ndarray) -> tuple[np.ndarray, ...]:
+        """By label: both kinds of excess, the served loss, and the true and the predicted rate."""
+        # It is no fault of the model that an item has retired.
+        fair = np.flatnonzero(found | ~self.sample.found)
+        labels = self.sample.events.labels.T.take(fair, axis=1)
+        both = np.stack([each.T.take(fair, axis=1) for each in (logits, self.sample.logits)])
+        count = max(len(fair), 1)
+        rate, predicted = (
+            labels.sum(axis=1) / count,
+            (1 + np.tanh(both / 2)).sum(axis=2) / (2 * count),
+        )
+        losses = log_losses(labels, both).sum(axis=2)
+        costs = np.stack([count * divergence(rate, predicted), losses], axis=1)
+        served = np.maximum(losses[1], 1)
+        return np.maximum(costs[0] - costs[1], 0) / served, served, rate, predicted[0]
+
+    def _events_look_normal(self) -> bool:
+        """Whether no stretch of recent events stands out, by a label's rate or by its loss."""
+        past, unchecked = self._past, (self._seen - self._passed_at) // BLOCK_EVENTS
+        recent = self._since[-unchecked - _RECOVERY :]
+        for size in (size for size in (1, _LEAST_RECOVERY, _RECOVERY) if size <= len(recent)):
+            positives, loss = (
+                sliding_window_view(recent.sums, size, axis=0).sum(axis=-1).swapaxes(0, 1)
+            )
+            events, share = size * BLOCK_EVENTS, size / len(past)
+            surprise = events * divergence(positives / events, past.rate)
+            margin = _SWINGS * past.swing
+            if (surprise > share * past.entropy * (_TOLERANCES[0] + margin) + _CHANCE).any():
+                return False
+            # A rare outcome costs much, so a few more of them move the loss far.
+            rarity = -np.log(np.maximum(np.minimum(past.rate, 1 - past.rate), 1 / past.events))
+            luck = np.sqrt(2 * _CHANCE * share * past.loss * rarity) + _CHANCE
+            if (loss > share * past.loss * (_UNUSUAL + margin) + luck).any():
+                return False
+        return True
 
     def _examine_spike(self) -> str | None:
         """Between two checks a model may be ruined, and heal enough to pass on past events."""
@@ -191,8 +226,6 @@ class Judge:
         self._newcomers = self._newcomers[np.flatnonzero(recent)]
         self._since = self._since[len(self._since) - blocks :]
         self.objection, self._renew_at = None, self._seen
-        if blocks:
-            self._usual = np.zeros((2, len(self._labels)))
 
     def _renew(self) -> None:
         """Moves what has come through the quarantine into the evidence."""

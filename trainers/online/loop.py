@@ -29,7 +29,7 @@ class Loop:
         batcher, trainer, tally: They may have been restored from a checkpoint.
         publish: Takes the changes of the steps that have ended.
         on_events: Takes what was predicted for the events of those steps, in order.
-        witness: Takes the same, a turn at a time, with the events themselves.
+        witness: Takes the same, a turn at a time, with the events, before they are published.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class Loop:
     ) -> None:
         self.clock, self.batcher, self.trainer, self.tally = clock, batcher, trainer, tally
         self._publish, self._on_events = publish, on_events
-        self._witness, self._uncounted = witness, collections.deque[Events]()
+        self._witness, self._unwitnessed = witness, collections.deque[Events]()
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
         self.behind = not clock.live  # Whether events are waiting for the loop.
@@ -102,7 +102,7 @@ class Loop:
         urgent, before = pool.urgent or self._unwritten > 0, clock.now
         events, items = clock.take(Backlog.URGENT if urgent else Backlog(self._stale > 0))
         if self._witness and len(events):
-            self._uncounted.append(events)
+            self._unwitnessed.append(events)
         if not clock.live:
             self.ended = clock.ended
             return batcher.stack(events, clock.steps_per_call)
@@ -129,19 +129,22 @@ class Loop:
         outputs, self._running = jax.device_get(self._running), []
         for output in outputs:
             refuse_divergence(output.predictions.train_logits[output.mask])
+        if self._witness and any(output.mask.any() for output in outputs):
+            predicted = zip(*map(_of_events, outputs), strict=True)
+            self._witness(self._unwitnessed.popleft(), Predictions(*map(np.concatenate, predicted)))
         self._publish(self.trainer.take_changes())
         return outputs
 
     def _count(self, outputs: list[StepOutput]) -> None:
-        predicted = []
         for output in outputs:
-            predictions = jax.tree.map(lambda x, mask=output.mask: x[mask], output.predictions)
+            predictions = _of_events(output)
             self.tally.scorecard.add(output.labels[output.mask], predictions)
             self.tally.window.add(output.labels[output.mask], predictions)
             self.tally.add_lost(output.lost)
             self.tally.sizes = {path: int(sizes[-1]) for path, sizes in output.sizes.items()}
             self._on_events(predictions)
-            predicted += [predictions] if len(predictions.found) else []
-        if self._witness and predicted:
-            whole = Predictions(*map(np.concatenate, zip(*predicted, strict=True)))
-            self._witness(self._uncounted.popleft(), whole)
+
+
+def _of_events(output: StepOutput) -> Predictions:
+    """Without the padding."""
+    return Predictions(*(array[output.mask] for array in output.predictions))

@@ -18,6 +18,7 @@ class World:
         self.judge, self.rng = Judge(["click", "like"], ["tab"]), np.random.default_rng(1)
         self.bias = self.served_bias = np.zeros(2)
         self.skill, self.retired = APPEAL, np.zeros(len(APPEAL), bool)
+        self.shown = ~self.retired
         self._check_every, self._steps, self.worst = check_every, 0, 0
 
     def score(self, items):
@@ -28,7 +29,7 @@ class World:
         """Returns the verdicts."""
         verdicts = []
         for _ in range(events // BATCH):
-            items = self.rng.choice(np.flatnonzero(~self.retired), BATCH)
+            items = self.rng.choice(np.flatnonzero(self.shown & ~self.retired), BATCH)
             labels = self.rng.logistic(size=(BATCH, 2)) < APPEAL[items] + shift
             logits, found = self.score(items)
             tabs = {"tab": pa.array(["x"] * BATCH)}
@@ -105,3 +106,14 @@ def test_a_model_that_breaks_with_no_fault_in_the_events_is_held_back_by_an_heir
     world.skill = skill
     for judge in world.judge, heir:
         assert reason in judge.verdict(lambda sample: world.score(sample.events.item))
+
+
+@pytest.mark.parametrize("check_every", [2, 100])
+def test_items_that_go_stale_never_close_it_but_a_burst_among_them_does(check_every):
+    world = World(check_every)
+    for step in range(40):
+        world.skill = np.where(world.shown[:, None], APPEAL, APPEAL - 1.5)
+        world.shown[: 20 * step] = False
+        world.train(3_000)
+    assert world.judge.closures == 0
+    assert world.train(30_000, np.inf)[-1] is not True
