@@ -113,7 +113,7 @@ def burst(data, options):
         held_out.append(unseen)
         score()
 
-    trainer = Followed(data, Settings(gate=options.gate), options.folder, options.model)
+    trainer = Followed(data, Settings(gate=options.gate, **SIZES), options.folder, options.model)
     with (
         contextlib.closing(trainer),
         serving.Predictor.follow(trainer.run, timeout=None, warm_up=False, on_delta=score) as live,

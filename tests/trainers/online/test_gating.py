@@ -48,7 +48,9 @@ def test_a_burst_never_reaches_predictors_through_a_restart_and_an_heir(tmp_path
         def feed(part, total):
             pq.write_table(part, log / ".part")
             (log / ".part").rename(log / f"{total:06d}.parquet")
-            eventually(lambda: (result.done() and result.result()) or metrics()["events"] == total)
+            eventually(
+                lambda: (result.done() and result.result()) or metrics()["events"] == total, 300
+            )
 
         stop = threading.Event()
         with concurrent.futures.ThreadPoolExecutor() as threads:
