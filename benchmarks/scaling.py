@@ -40,7 +40,11 @@ def compile_step(gpus, dtype):
         sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names))
         return jax.ShapeDtypeStruct((gpus * BATCH, width), dtype, sharding=sharding)
 
-    arguments = state, jml.Int64(batch(2, jnp.uint32)), batch(DIM, dtype)
+    arguments = (
+        state,
+        jml.Int64(batch(2, jnp.uint32)),
+        batch(DIM, jnp.bfloat16 if spec.is_int8 else dtype),
+    )
     return spec, h100.compile_for_h100(jax.jit(step, donate_argnums=0), *arguments)
 
 
@@ -60,16 +64,22 @@ def exchanged_bytes(hlo, gpus):
 
 def main():
     print(
-        "GPUs  rows      table GiB  temporaries MiB  all-to-all MiB  more if skewed MiB  int8 GiB"
+        "GPUs  rows      table GiB  temporaries MiB  all-to-all MiB  more if skewed MiB  served GiB"
     )
-    for gpus, dtype in (8, "bfloat16"), (64, "bfloat16"), (64, "float32"):
+    for gpus, dtype in (
+        (8, "int8"),
+        (8, "bfloat16"),
+        (64, "int8"),
+        (64, "bfloat16"),
+        (64, "float32"),
+    ):
         spec, report = compile_step(gpus, dtype)
         assert report.memory.alias_size_in_bytes >= spec.shard_bytes
         usual, skewed = exchanged_bytes(report.hlo, gpus)
         print(
             f"{gpus:4}  {dtype:8} {spec.shard_bytes / 2**30:10.1f}"
             f" {report.memory.temp_size_in_bytes / 2**20:16.0f} {usual / 2**20:15.1f}"
-            f" {skewed / 2**20:19.1f} {spec.quantized().shard_bytes / 2**30:9.1f}"
+            f" {skewed / 2**20:19.1f} {spec.quantized().shard_bytes / 2**30:11.1f}"
         )
 
 

@@ -45,6 +45,7 @@ _ENTRIES, _WIDTH, _MARGIN = range(3)
 _TAKEN, _JOINED, _LEFT = range(3)
 
 _AHEAD_BYTES = 4096
+_CACHED_BYTES = 2**17  # The rows that several queries scan in turn.
 _UNDERFLOW = np.float32(1e-30)  # More than a score can lose to it.
 _FLAGS_TO_BITS = 0x0102040810204080  # Multiplying gathers eight flags in the top byte.
 
@@ -155,36 +156,48 @@ def _offer(frame: int, kind: Any, column: _Column, thread: int, query: int, slot
 
 
 @inlined
+def _scan_piece(
+    frame: int, kind: Any, column: _Column, thread: int, query: int, first: int, end: int
+) -> None:
+    """It reads the two halves side by side, since a core reads two streams faster than one."""
+    half, allowed, bars = (end - first) // 2, _allowed(frame, query), _scratch(frame, _BARS, thread)
+    stride = dimension(frame, ARGUMENT, _QUERIES, 1) * (2 if column.scales else 4)
+    asked, margin = (
+        data(frame, ARGUMENT, _SIFTING_QUERIES) + query * stride,
+        setting(frame, _MARGIN),
+    )
+    low, rows = first, _row(column, first)
+    while low < first + half:
+        bar, passed = load(np.float32, bars, query), 0
+        while low < first + half and not passed:  # Kept small, for want of registers.
+            flags = np.int64(load(np.int32, allowed + low + half, 0)) << 32
+            flags |= load(np.int32, allowed + low, 0)
+            if flags:
+                runs = rows, rows + half * column.width
+                scales = column.scales + 4 * low, column.scales + 4 * (low + half)
+                passed = sift_group(kind, column.dim, runs, scales, asked, margin, bar)
+                passed &= flags * _FLAGS_TO_BITS >> 56
+            low, rows = low + RUN, rows + RUN * column.width
+        while passed:
+            lane, passed = lowest_bit(passed), passed & passed - 1
+            slot = low - RUN + lane % RUN + lane // RUN * half
+            _offer(frame, kind, column, thread, query, slot)
+
+
+@inlined
 def _scan(frame: int, kind: Any, entries: int) -> None:
     first, end = _take_chunk(frame)
     if first < end:
         thread, column = _join(frame)
-        bars, margin = _scratch(frame, _BARS, thread), setting(frame, _MARGIN)
-        sifting = data(frame, ARGUMENT, _SIFTING_QUERIES)
-        stride = dimension(frame, ARGUMENT, _QUERIES, 1) * (2 if column.scales else 4)
-        masks = _allowed(frame, 0)
-        mask_stride, queries = _allowed(frame, 1) - masks, dimension(frame, RESULT, _SCORES, 0)
+        queries = dimension(frame, RESULT, _SCORES, 0)
+        size = CHUNK if queries == 1 else max(LANES, _CACHED_BYTES // column.width & -LANES)
         while first < end:
-            # A core reads two streams of memory faster than one.
-            half = (end - first) // 2
-            for low in range(first, first + half, RUN):
-                high = low + half
-                runs = _row(column, low), _row(column, high)
-                scales = column.scales + 4 * low, column.scales + 4 * high
-                for query in range(queries):
-                    mask = masks + query * mask_stride
-                    flags = np.int64(load(np.int32, mask + high, 0)) << 32 | load(
-                        np.int32, mask + low, 0
-                    )
-                    if flags:
-                        bar, asked = load(np.float32, bars, query), sifting + query * stride
-                        passed = sift_group(kind, column.dim, runs, scales, asked, margin, bar)
-                        passed &= flags * _FLAGS_TO_BITS >> 56
-                        while passed:
-                            lane, passed = lowest_bit(passed), passed & passed - 1
-                            slot = low + lane if lane < RUN else high + lane - RUN
-                            _offer(frame, kind, column, thread, query, slot)
-            first, end = _take_chunk(frame)
+            stop = min(first + size, end)
+            if first < column.first_copied:
+                stop = min(stop, column.first_copied)
+            for query in range(queries):
+                _scan_piece(frame, kind, column, thread, query, first, stop)
+            first, end = (stop, end) if stop < end else _take_chunk(frame)
     _leave(frame, entries)
 
 

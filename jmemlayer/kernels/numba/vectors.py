@@ -87,9 +87,11 @@ class _Emitter:
     def totals(self, sums: Sequence[Any]) -> Any:
         """The sum of each vector's lanes, in a lane of its own. All are added in one order."""
         add = self.builder.fadd if sums[0].type == _FLOATS else self.builder.add
-        neighbours = [0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15]
+        # Lanes are zipped, since x86's own horizontal sum is slower.
+        zipped = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
+        zipped_pairs = [0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]
         halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
-        for orders in neighbours, neighbours, halves:
+        for orders in zipped, zipped_pairs, halves:
             pairs = zip(sums[::2], sums[1::2] or sums, strict=True)
             sums = [add(*(self.shuffle(*pair, order) for order in orders)) for pair in pairs]
         return sums[0]
