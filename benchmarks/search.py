@@ -108,7 +108,8 @@ def main():
             )
             print(
                 f"{dtype:7} {count:3} queries: {ours:5.1f} ms | {theirs} |"
-                f" bare read {reading:.1f} ms at {size / reading / 1e6:.0f} GB/s ({reading / ours:.0%})"
+                f" bare read {reading:.1f} ms at {size / reading / 1e6:.0f} GB/s"
+                f" ({reading / ours:.0%})"
             )
 
 
