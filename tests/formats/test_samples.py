@@ -56,8 +56,21 @@ def test_an_artifact_scores_and_takes_its_deltas(folder):
     assert np.asarray(features).tolist() == [[~(2**62)], [4]]
 
 
+@each_version_of("recommender")
+def test_an_artifact_with_an_index_recommends_what_was_clicked(folder):
+    predictor = serving.Predictor.load(folder / "recommender")
+    best = predictor.recommend(predictor.encoding.encode_request({"user": [1], "tab": [0]}), 3)
+    assert sorted(best.items) == ["0", "1", "2"]
+
+
+@pytest.fixture(scope="module")
+def undisturbed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("undisturbed")
+    return train(*small_run(folder), folder / "run", devices=1).metrics
+
+
 @each_version_of("run")
-def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, tmp_path):
+def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, undisturbed, tmp_path):
     run, trained = shutil.copytree(folder / "run", tmp_path / "run"), []
 
     def progress(stage, done, total):
@@ -65,6 +78,5 @@ def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, tmp_path):
 
     resumed = train(*small_run(tmp_path), run, progress, devices=1).metrics
     assert (trained, resumed["finished"]) == ([8192, 808], True)
-    undisturbed = train(*small_run(tmp_path), tmp_path / "again", devices=1).metrics
     served = [metrics["labels"]["click"]["served_ne"] for metrics in (resumed, undisturbed)]
     assert served[0] == pytest.approx(served[1], rel=1e-3) and served[0] < 0.5
