@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jmemlayer.serving.artifacts import artifact
+from jmemlayer.serving.artifacts.manifest import ID
 from jmemlayer.storage import paths
 
 _CANDIDATES = "candidates"
@@ -45,7 +46,7 @@ def export_saved_model(path: str | paths.Location, out: str | Path) -> None:
     def split_ids(inputs: Mapping[str, Any]) -> list[Any]:
         # JAX would silently cut int64 to 32 bits, so TensorFlow makes the words.
         return [
-            tf.bitcast(inputs[t.name], tf.uint32) if t.dtype == artifact.ID else inputs[t.name]
+            tf.bitcast(inputs[t.name], tf.uint32) if t.dtype == ID else inputs[t.name]
             for t in manifest.inputs
         ]
 

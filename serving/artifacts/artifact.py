@@ -16,12 +16,7 @@ from jmemlayer.deltas import logs
 from jmemlayer.deltas.message import Position
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving.artifacts import jax_versions
-from jmemlayer.serving.artifacts.manifest import FORMAT as FORMAT
-from jmemlayer.serving.artifacts.manifest import ID as ID
-from jmemlayer.serving.artifacts.manifest import VERSION as VERSION
-from jmemlayer.serving.artifacts.manifest import Manifest as Manifest
-from jmemlayer.serving.artifacts.manifest import Read as Read
-from jmemlayer.serving.artifacts.manifest import Tensor as Tensor
+from jmemlayer.serving.artifacts.manifest import FORMAT, VERSION, Manifest
 from jmemlayer.storage import files, folders, numbered, paths
 from jmemlayer.storage.paths import Location
 from jmemlayer.table import allocation

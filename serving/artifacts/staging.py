@@ -16,7 +16,7 @@ from jmemlayer.jax_internals.exporting import needed_inputs
 from jmemlayer.layers.memory_layer import MemoryLayer
 from jmemlayer.layers.table_layer import Scope, TableState, recording, table_layers
 from jmemlayer.serving.artifacts import jagged, tensors
-from jmemlayer.serving.artifacts.artifact import ID, Manifest, Read, Tensor
+from jmemlayer.serving.artifacts.manifest import ID, Manifest, Read, Tensor
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.lookups import miss
 from jmemlayer.table.results import Lookup
