@@ -1,5 +1,8 @@
 """Publishing and streaming through a real S3 server and a real Redis."""
 
+import contextlib
+import socket
+
 import numpy as np
 import pytest
 
@@ -31,6 +34,11 @@ def test_an_artifact_is_published_once_and_loaded(s3):
         open_streamer(s3.new_url(), model)
 
 
+def has_heard_of(follower, count):
+    with contextlib.suppress(paths.StoreError):
+        return len(follower._snapshots()) == count
+
+
 def test_deltas_flow_while_the_store_is_away_and_snapshots_resume(s3):
     url = s3.new_url()
     with Broker() as broker, Run(url, broker, keep=2) as run:
@@ -43,6 +51,12 @@ def test_deltas_flow_while_the_store_is_away_and_snapshots_resume(s3):
             assert run.agrees() and not run.follow().rejected_snapshots
         run.streamer.snapshot(run.model)
         earlier = trained(run.model)
+        # The store stalls just after the follower has heard of that snapshot.
+        eventually(lambda: has_heard_of(run.follower, 2))
+        with socket.create_server(("127.0.0.1", 0)) as silent, s3.replaced_by(silent):
+            run.advance()
+            assert run.agrees()
+            assert not all(fetch.done() for fetch in run.follower._streams.values())
         run.advance()
         run.streamer.snapshot(run.model)
         assert [path.name for path in artifact.snapshots(url)] == ["00000001", "00000002"]
