@@ -87,7 +87,8 @@ def stopped_run(data, run, model, events):
         if sum(trained) >= TRAINED_SHARE * events:
             stop.set()
 
-    return train(data, Settings(), run, progress, model=model, stop=stop).metrics["events"]
+    settings = Settings(gate=False)  # So that the last state is the one that is published.
+    return train(data, settings, run, progress, model=model, stop=stop).metrics["events"]
 
 
 def measure(data, run, model, without_items):
