@@ -1,6 +1,6 @@
 """How much of the exhaustive top 10 `recommend` returns, on three real logs.
 
-python benchmarks/recall.py DATA [--logs NAME ...] [--model FILE.py:NAME] [--without-items]
+python benchmarks/recall.py DATA [--model FILE.py:NAME] [--derived]
 
 DATA has the folders kuairand-pure, polis-austria-climate and travel-stackexchange. Each run is
 stopped midway, so that its vectors are as stale as in a live run. The exhaustive ranking scores
@@ -19,9 +19,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from jmemlayer import serving
+from jmemlayer.trainers import Model
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.online.interface import load_model
+from jmemlayer.trainers.ranker.model import Ranker
 from jmemlayer.trainers.train import train
 
 TOP, REQUESTS, TRAINED_SHARE = 10, 500, 0.5
@@ -132,9 +134,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("--logs", nargs="+", choices=LOGS, default=list(LOGS))
-    parser.add_argument("--model", type=load_model)
+    parser.add_argument("--model", type=load_model, default=Ranker)
+    parser.add_argument("--derived", action="store_true", help="Ignore its search methods.")
     parser.add_argument("--without-items", action="store_true", help="Train on the events alone.")
     arguments = parser.parse_args()
+    if arguments.derived:
+        arguments.model.search_vectors = Model.search_vectors
+        arguments.model.search_queries = Model.search_queries
     for name in arguments.logs:
         print(name, flush=True)
         with tempfile.TemporaryDirectory() as scratch:

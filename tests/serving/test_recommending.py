@@ -169,3 +169,11 @@ def test_an_old_artifact_says_that_it_cannot_recommend():
     old = serving.Predictor.load(Path(__file__).parent.parent / "formats/version1/artifact")
     with pytest.raises(ValueError, match=r"cannot recommend.*retrieval=serving.Retrieval"):
         old.recommend({})
+
+
+def test_the_stored_sample_recommends_and_has_its_defaults():
+    """It is the model of docs/recommending.md, with defaults for `taste` and `in_stock`."""
+    folder = Path(__file__).parent.parent / "formats/version2/artifact_that_recommends"
+    predictor = serving.Predictor.load(folder)
+    assert predictor.recommend({"taste": [[1, 0]]}).items.tolist() == ["tent", "map", "stove"]
+    assert predictor.recommend({}, 1).items.tolist() == ["map"]
