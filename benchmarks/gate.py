@@ -108,9 +108,9 @@ def burst(data, options):
         return at - start
 
     def begin(unseen):
+        held_out.append(unseen)
         time.sleep(1)
         seen.clear()
-        held_out.append(unseen)
         score()
 
     trainer = Followed(data, Settings(gate=options.gate, **SIZES), options.folder, options.model)
