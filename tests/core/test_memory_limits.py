@@ -1,7 +1,5 @@
 """Limits on memory: a container's, and a device's."""
 
-import gc
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,7 +36,6 @@ def test_a_table_beyond_the_containers_limit_is_refused(
         jml.Table.create(200_000, 64)
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize(
     ("module", "name", "allocate"), [(jax, "device_put", jnp.zeros), (np, "zeros", np.ones)]
 )
@@ -47,8 +44,7 @@ def test_running_out_of_memory_is_not_reported_as_damage(
 ):
     jml.save(tmp_path, jml.Table.create(64, 2))
     jml.restore(tmp_path)
-    # Real errors of XLA and of NumPy, from where orbax finds room for what it reads.
+    # Real errors of XLA and of NumPy, from where the loader finds room for what it reads.
     monkeypatch.setattr(module, name, lambda *_, **__: jax.block_until_ready(allocate(2**50)))
     with pytest.raises(MemoryError, match="out of memory while loading"):
         jml.restore(tmp_path)
-    gc.collect()  # orbax abandons a coroutine, whose warning belongs to this test.
