@@ -97,7 +97,7 @@ def claim(
     def ask(state: tuple[Array, ...]) -> tuple[Array, ...]:
         moving, slots, distance, stamp = state
         seen = stamps.at[_slots_at(homes[:, None], distances, bucket_size)].get(mode="clip")
-        unasked = seen >= stamp[:, None] + (distances <= distance[:, None])
+        unasked = seen >= stamp[:, None] + (distances <= distance[:, None]).astype(jnp.uint32)
         seen = jnp.where(unasked, seen, jnp.uint32(NO_STAMP))
         distance = jnp.where(moving, lax.argmin(seen, 1, jnp.int32), distance)
         stamp = jnp.where(moving, seen.min(axis=1), stamp)

@@ -139,7 +139,7 @@ def _put(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> Columns:
         live = (slots >= 0) & (slots < spec.geometry.capacity) & batch.mask
         before = lookups.take(spec, {"tags": columns["tags"]}, slots)["tags"]
         added, removed = (live & (tags >= FIRST_TAG) for tags in (batch.values["tags"], before))
-        growth = (added.astype(jnp.uint32) - removed).sum(dtype=jnp.uint32)
+        growth = added.sum(dtype=jnp.uint32) - removed.sum(dtype=jnp.uint32)
         columns = updates.put(spec, columns, slots, batch.values, after(live, before))
         return columns, counters.at[SIZE].add(growth), None, None
 
