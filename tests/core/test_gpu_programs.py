@@ -71,6 +71,17 @@ def test_a_write(batch):
     assert len(reading_rows) == 2 and kernels_of(reading_rows) == ["refresh", "scatter"]
 
 
+def test_a_write_with_every_option_under_x64_and_strict_promotion():
+    def write(table, ids, rows):
+        return table.write(ids, rows, feature="a", now=3, background=True)
+
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        policy = jml.TTL({"a": 1, "b": 2})
+        target = table(2**16, eviction=policy, admission=0.9, dtype="bfloat16")
+        report = h100.compile_for_h100(jax.jit(write, donate_argnums=0), target, ids(64), rows(64))
+    check(report, 25, MIB)
+
+
 def test_a_search():
     search = jax.jit(lambda table, queries: table.search(queries, 100))
     report = h100.compile_for_h100(search, table(2**22), rows(1))

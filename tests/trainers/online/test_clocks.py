@@ -92,7 +92,10 @@ def test_a_followed_log_gets_the_columns_of_the_finite_one(tmp_path):
         training.read(data, SETTINGS) as finite,
         live(dataclasses.replace(data, follow=True), tmp_path / "run") as clock,
     ):
-        schema = dataclasses.replace(clock.dataset.schema, capacities=finite.schema.capacities)
+        # Only the sizes differ: a followed run leaves room for items, and for IDs that are text.
+        assert (clock.dataset.schema.id_bytes, finite.schema.id_bytes) == (64, 0)
+        sizes = {"capacities": finite.schema.capacities, "id_bytes": 0}
+        schema = dataclasses.replace(clock.dataset.schema, **sizes)
         assert schema == finite.schema
         assert clock.dataset.items.describe() == finite.items.describe()
 
