@@ -58,9 +58,9 @@ class Learner:
             schema = dataclasses.replace(schema, encoding=encoding)
         if training.variant.hashed:  # Where no IDs collide, a table's size affects no prediction.
             schema = dataclasses.replace(schema, capacities=log.warm_up_capacities)
-        self.harness = Harness(
-            experiment.model, schema, experiment.settings, None, training.variant
-        )
+        # The other systems share this run, and theirs would never round a row while training.
+        variant = dataclasses.replace(training.variant, int8=False)
+        self.harness = Harness(experiment.model, schema, experiment.settings, None, variant)
         self.trainer, encoding = Trainer(self.harness, live=True), schema.encoding
         model = self.trainer.model
         self._publisher = serving.Publisher(

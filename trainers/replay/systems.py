@@ -48,7 +48,7 @@ ABLATIONS = (
         "Training reads the cache before its write",
         training=Training(Variant(read="before")),
     ),
-    System("no_int8", "The tables are served in float32", "float", Training(Variant(int8=False))),
+    System("no_int8", "The tables are served in float32", "float"),
     System(
         "hashing_trick",
         "IDs that hash alike share a row, in place of MPZCH",
