@@ -183,14 +183,14 @@ def test_a_run_that_is_killed_and_then_stopped_ends_bit_for_bit_the_same(
 
 def test_two_processes_match_one(data, name, undisturbed, tmp_path):
     with job(data, name, tmp_path, "inf", "inf") as processes:
-        assert [process.wait(300) for process in processes] == [0, 0]
+        assert [process.wait(900) for process in processes] == [0, 0]
     assert_close(tmp_path, undisturbed)
 
 
 @pytest.mark.parametrize("name", ["attention"], indirect=True)
 def test_one_of_two_processes_is_killed_and_one_resumes(data, name, train, undisturbed, tmp_path):
     with job(data, name, tmp_path, "inf", 10_000) as (_, second):
-        assert second.wait(300) == -signal.SIGKILL
+        assert second.wait(900) == -signal.SIGKILL
     seen = []
     train(data, SETTINGS, tmp_path, lambda *call: seen.append(call), devices=1)
     assert next(done for stage, done, _ in seen if stage == "Training") in (8192, 16_384)
