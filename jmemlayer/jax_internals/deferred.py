@@ -6,7 +6,7 @@ The call also gives each candidate the same behaviour under `vmap` and in a `sha
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,6 @@ from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 
-T = TypeVar("T")
 Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
 
 
