@@ -8,6 +8,7 @@ import functools
 import itertools
 import math
 import re
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Self, TypedDict, get_args
 
@@ -16,11 +17,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding import cells, times
 from jmemlayer.serving.encoding.cells import CellError, Values
 from jmemlayer.serving.id_rules import hash_text, parse_ids, required_ids
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_LIST_LENGTH = 256
 
 Kind = Literal["category", "number", "integer", "list"]
@@ -123,19 +124,34 @@ class Feature:
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """The columns that a ranker takes, and the names of the scores that it returns."""
+    """The columns that a ranker takes, and the names of the scores that it returns.
+
+    Attributes:
+        user, item: The names of the columns of IDs.
+        context: The features that a request has one value of, such as its device.
+        always_on: The features that each candidate has a value of, such as its author.
+        labels: The names of the scores.
+        time: The name of a column in which a request may give its time, if the model takes one.
+        default_time: The time of a request that gives none, in microseconds since 1970. With
+            None, it is the present.
+    """
 
     user: str
     item: str
     context: tuple[Feature, ...] = ()
     always_on: tuple[Feature, ...] = ()
     labels: tuple[str, ...] = ()
+    time: str | None = None
+    default_time: int | None = None
 
     def __post_init__(self) -> None:
         if not all(isinstance(name, str) for name in (*self.columns, *self.labels)):
             raise ValueError("the names of columns and labels must be text")
         if len(set(self.columns)) < len(self.columns):
             raise ValueError(f"a column is named twice among {self.columns}")
+        default = self.default_time
+        if default is not None and not (type(default) is int and abs(default) < 2**63):
+            raise ValueError(f"default_time must be whole microseconds, not {default!r}")
 
     @property
     def features(self) -> tuple[Feature, ...]:
@@ -143,15 +159,19 @@ class Encoding:
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (self.user, self.item, *(feature.name for feature in self.features))
+        return (self.user, self.item, *(feature.name for feature in self.features), *self._timed)
 
     @property
     def per_request(self) -> tuple[str, ...]:
         """The inputs that one request's candidates share."""
-        return (self.user, *(feature.name for feature in self.context))
+        return (self.user, *(feature.name for feature in self.context), *self._timed)
+
+    @property
+    def _timed(self) -> tuple[str, ...]:
+        return () if self.time is None else (self.time,)
 
     def encode(self, columns: Mapping[str, Values]) -> dict[str, Any]:
-        """Returns `jml.Int64` for the user and the item, and `Tokens` for each feature.
+        """Returns `jml.Int64` for the user, the item and the time, and `Tokens` for each feature.
 
         The item column has one value a candidate. The user and context columns have one value,
         for a request, or one a candidate, for independent pairs. A feature that is left out is
@@ -182,9 +202,15 @@ class Encoding:
                 if (name := feature.name) in wanted:
                     rows = requests if name in self.per_request else candidates
                     inputs[name] = _encode_feature(feature, columns.get(name), rows)
+            for name in self._timed:
+                inputs[name] = jml.int64(_fill(name, self._times(columns.get(name)), requests))
         except CellError as error:
             raise CellError(error.cause, error.row, name) from None
         return inputs
+
+    def _times(self, values: Values | None) -> np.ndarray:
+        default = time.time_ns() // 1000 if self.default_time is None else self.default_time
+        return np.array([default]) if values is None else times.as_microseconds(values, default)
 
     def example(self) -> dict[str, Any]:
         """Inputs to publish a model with."""
@@ -201,21 +227,26 @@ class Encoding:
             return tuple(map(Feature.from_json, obj[key]))
 
         try:
-            if obj["format_version"] != FORMAT_VERSION:
+            if obj["format_version"] not in (1, FORMAT_VERSION):
                 raise ValueError(
                     f"the input encoding has format version {obj['format_version']!r}, "
-                    f"and this release reads version {FORMAT_VERSION}"
+                    f"and this release reads up to version {FORMAT_VERSION}"
                 )
             context, always_on = features("context"), features("always_on")
-            return cls(obj["user"], obj["item"], context, always_on, tuple(obj["labels"]))
+            timing = obj.get("time"), obj.get("default_time")  # Version 1 has neither.
+            return cls(obj["user"], obj["item"], context, always_on, tuple(obj["labels"]), *timing)
         except (KeyError, TypeError, OverflowError) as error:
             raise ValueError(f"the input encoding is damaged: {error!r}") from None
 
 
 def _encode_feature(feature: Feature, values: Values | None, rows: int) -> Tokens:
     ids, weights = feature.unknown(rows) if values is None else feature.tokenize(values)
-    if len(ids) == 1:
-        ids, weights = ids.repeat(rows, axis=0), weights.repeat(rows, axis=0)
-    if len(ids) != rows:
-        raise ValueError(f"column {feature.name!r} has {len(ids)} values, not {rows}")
+    ids, weights = (_fill(feature.name, array, rows) for array in (ids, weights))
     return {"ids": jml.int64(ids), "weights": weights}
+
+
+def _fill(name: str, array: np.ndarray, rows: int) -> np.ndarray:
+    """A column that has one value gives it to every row."""
+    if len(array) not in (1, rows):
+        raise ValueError(f"column {name!r} has {len(array)} values, not {rows}")
+    return array if len(array) == rows else array.repeat(rows, axis=0)

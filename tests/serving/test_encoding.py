@@ -1,4 +1,7 @@
+import dataclasses
+import datetime
 import json
+import time
 from decimal import Decimal
 
 import jax
@@ -144,6 +147,36 @@ def test_a_bad_request_is_explained(columns, message):
         ENCODING.encode(columns)
 
 
+NOON = datetime.datetime(2024, 3, 1, 12, tzinfo=datetime.UTC)
+TIMED = dataclasses.replace(ENCODING, time="at", default_time=5)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *(int(NOON.timestamp()) * 1000**power for power in range(4)),
+        *(NOON, NOON.timestamp(), "1709294400", "2024-03-01 12:00", "2024-03-01T13:00:00+01:00"),
+        "2024-03-01T12:00:00.000000400Z",
+    ],
+)
+def test_a_time_is_the_same_however_it_is_written(value):
+    inputs = TIMED.encode({"user": [1, 2], "item": [1, 2], "at": [value, None]})
+    assert np.asarray(inputs["at"]).tolist() == [NOON.timestamp() * 1e6, 5]
+
+
+def test_a_request_without_a_time_gets_the_default_or_the_present():
+    assert "at" in TIMED.per_request and np.asarray(TIMED.example()["at"]).tolist() == [5]
+    live, before = dataclasses.replace(TIMED, default_time=None), time.time_ns() // 1000
+    assert before <= np.asarray(live.encode_request({"user": [1]})["at"])[0] <= time.time() * 1e6
+    assert Encoding.from_json(TIMED.to_json()) == TIMED
+
+
+def test_a_bad_time_is_named():
+    times = ["2024-03-01", "", "2024-02-30", "soon"]
+    with pytest.raises(ValueError, match="column 'at', row 3: '2024-02-30' is not a time"):
+        TIMED.encode({"user": [1] * 4, "item": [1] * 4, "at": times})
+
+
 def test_json_round_trip():
     assert Encoding.from_json(json.loads(json.dumps(ENCODING.to_json()))) == ENCODING
 
@@ -151,7 +184,9 @@ def test_json_round_trip():
 @pytest.mark.parametrize(
     "damage",
     [
-        {"format_version": 2},
+        {"format_version": 3},
+        {"default_time": "noon"},
+        {"time": "user"},
         {"user": 5},
         {"item": "user"},
         {"context": [{"name": "a"}]},
