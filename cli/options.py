@@ -44,7 +44,7 @@ def data_and_settings(flags: Mapping[str, Any]) -> tuple[Data, Settings]:
     given = {f.name: flags[f.name] for f in dataclasses.fields(Data) if f.name in flags}
     given |= {name: tuple(flags[name] or ()) for name in ("context", "always_on")}
     overrides = {name: flags[name] for name in ("capacity", "dim", "batch_size")}
-    data = Data(labels=parse_labels(flags["label"]), **given)
+    data = Data(labels=parse_labels(flags["label"] or ()), **given)
     return data, Settings.load(flags["config"], **overrides)
 
 
@@ -65,7 +65,10 @@ Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder or URL,
 User = Annotated[str, option("COL", "The column of user IDs.")]
 Item = Annotated[str, option("COL", "The column of item IDs.")]
 Time = Annotated[str, option("COL", "The column of times: Unix or ISO 8601.")]
-Labels = Annotated[list[str], option("SPEC", "A 0/1 column, or as in 'rating>=8'. Repeats.")]
+Labels = Annotated[
+    list[str] | None,
+    option("SPEC", "A 0/1 column, or as in 'rating>=8'. Repeats [every event is a positive]."),
+]
 Context = Annotated[list[str] | None, option("COL", "A feature of the request. Repeats.")]
 Items = Annotated[Path | None, option("FILE", "The catalogue, with item features.")]
 ItemTime = Annotated[str | None, option("COL", "The column of --items with each item's arrival.")]

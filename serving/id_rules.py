@@ -26,6 +26,10 @@ from jmemlayer.serving.encoding.cells import (
     refuse,
 )
 
+# The key of a user who has no ID, such as one who is logged out. It is as arbitrary as a hash, so
+# no real ID is likely to have it.
+UNKNOWN_USER = -0x3C6E_F372_FE94_F82B
+
 _ZERO_FRACTION = r"(\.0*|,00?)"
 _INTEGER = rf"^-?(0|[1-9][0-9]{{0,19}}){_ZERO_FRACTION}?$"
 # Programs write an exponent with its sign, which keeps a hexadecimal ID such as 12e45 out of it.

@@ -15,6 +15,7 @@ COLUMN_KINDS = (*get_args(Kind), "ignore")
 _PACING = ("timeout", "checkpoint_interval")
 _PUBLISHING = ("gate", "keep")
 _CAPACITIES = ("capacity", "embedding_capacity")
+_ADDED_LATER = ("history", "negatives")  # Runs of earlier releases were saved without these.
 _INTEGER_RANGES = {
     "capacity": (1, 2**30),
     "embedding_capacity": (1, 2**30),
@@ -22,6 +23,8 @@ _INTEGER_RANGES = {
     "batch_size": (1, 2**20),
     "seed": (0, 2**30),
     "keep": (1, 2**20),
+    "history": (0, 256),
+    "negatives": (1, 255),
 }
 
 
@@ -37,7 +40,7 @@ class Data:
     user: str
     item: str
     time: str
-    labels: tuple[Label, ...]
+    labels: tuple[Label, ...] = ()  # With none, every event is a positive.
     context: tuple[str, ...] = ()
     always_on: tuple[str, ...] = ()
     items: Path | Iterable[Any] | None = None
@@ -69,6 +72,11 @@ class Data:
         return (self.user, self.item, self.time, *(label.column for label in self.labels))
 
     @property
+    def outputs(self) -> tuple[str, ...]:
+        """The names of the model's scores: one for each label, or `score` if there are none."""
+        return tuple(label.name for label in self.labels) or ("score",)
+
+    @property
     def served(self) -> tuple[str, ...]:
         """The features that a request carries."""
         return (*self.context, *self.always_on)
@@ -90,6 +98,8 @@ class Settings:
     checkpoint_interval: float = 60.0  # In seconds.
     gate: bool = True  # Holds back a model that is clearly worse than the one being served.
     keep: int | None = None  # Only this many snapshots, and no history of them or of checkpoints.
+    history: int = 32  # How many of a user's recent items are kept. 0 keeps none.
+    negatives: int = 15  # Items sampled against each event of a log that has no labels.
 
     def __post_init__(self) -> None:
         for name, (low, high) in _INTEGER_RANGES.items():
@@ -127,6 +137,8 @@ class Settings:
         """Those that cannot change when a run is resumed."""
         free = (*_PACING, *_PUBLISHING, *_CAPACITIES)
         settings = {k: v for k, v in vars(self).items() if k not in free}
+        # None stands for the default, so that a run which was saved without the key resumes.
+        settings |= {k: None for k in _ADDED_LATER if settings[k] == getattr(Settings, k)}
         return settings | {"columns": dict(self.columns)}
 
     def kind_of(self, column: str) -> str | None:

@@ -49,8 +49,6 @@ class Label:
 
 def parse_labels(specs: Sequence[str]) -> tuple[Label, ...]:
     """Labels are named after their column, or in full where several share one."""
-    if not specs:
-        raise InputError("at least one --label is required")
     labels = [_parse(spec) for spec in specs]
     if len({(label.column, label.comparison, label.value) for label in labels}) < len(labels):
         raise InputError(f"a label is given twice among {list(specs)}")

@@ -26,7 +26,7 @@ def test_labels_are_named_after_their_column_unless_they_share_it():
     assert [label.name for label in labels] == ["vote", "rating>=8", "rating<3"]
 
 
-@pytest.mark.parametrize("specs", [[], ["a=1"], ["1<a<3"], ["a>b"], ["a=="], ["a>1", "a > 1.0"]])
+@pytest.mark.parametrize("specs", [["a=1"], ["1<a<3"], ["a>b"], ["a=="], ["a>1", "a > 1.0"]])
 def test_bad_specs(specs):
     with pytest.raises(InputError):
         parse_labels(specs)

@@ -80,10 +80,11 @@ class EventParser:
                 return label.read(records[label.column])
 
         time, (user, _) = self._time.read(records), self._users.read(records)
+        labels = [read(label) for label in self._labels] or [np.ones(len(records), bool)]
         return Events(
             time,
             user,
             *self._items.read(records),
-            labels=np.stack([read(label) for label in self._labels], axis=1),
+            labels=np.stack(labels, axis=1),
             features={name: cells.as_text(records[name]) for name in features},
         )

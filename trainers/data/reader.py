@@ -28,6 +28,7 @@ from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError, located
 
 _RATE_EVENTS = 4096
+_TELLING_LABELS = 100  # A followed label may be true for fewer events than these by chance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Reader:
         self._item_ids = ItemIds(data.item, *positions.get("item_ids", ()))
         self._event_parser = EventParser(data, self._user_ids, self._item_ids)
         self._item_parser = CatalogueParser(self._item_ids, data.item_time, data.retire_time)
+        self._following, self._always_true = following, validation.AlwaysTrueLabels(data)
         self._opening: list[Records] = []
         self._open_events, self._open_items = map(OpenColumns, positions.get("open", (None, None)))
 
@@ -116,14 +118,20 @@ class Reader:
         def parse(records: Records) -> Events:
             with unchanged_on_error(self._user_ids, self._item_ids):
                 events = self._event_parser.parse(records, of_events)
-            self._opening += [records] if data.follow else []
+            if data.follow:
+                self._opening.append(records)
+            else:
+                self._always_true.note(events.labels)
             on_rows(len(events))
             return events
 
-        log = EventLog(self.events.sift(opening, parse), len(data.labels), of_events, self._scratch)
+        parts = self.events.sift(opening, parse)
+        log = EventLog(parts, len(data.outputs), of_events, self._scratch)
         self.log = self._stack.enter_context(contextlib.closing(log))
         if not (len(log) or data.follow):
             raise InputError(f"{self.events.path}: has a header and no rows")
+        if complaint := self._always_true.take_complaint():
+            raise InputError(f"{self.events.path}: {complaint}")
         half = len(log) // 2
         known, until = (log.first(half), log.time_at(half)) if warm_up else (log, NEVER)
 
@@ -164,7 +172,9 @@ class Reader:
             notes += listing.notes if listing else []
         sizes = sizing.capacities(counts, settings, bool(user_rows.features), data.follow)
         id_bytes = max(self._id_bytes(), earlier.id_bytes if earlier else 0)
-        schema = dataclasses.replace(schema, capacities=sizes, id_bytes=id_bytes)
+        schema = dataclasses.replace(
+            schema, capacities=sizes, id_bytes=id_bytes, positives_only=not data.labels
+        )
         return Dataset(schema, item_rows, user_rows, tuple(notes))
 
     def read_users(self, served: Sequence[str], earlier: Sequence[Feature]) -> Catalogue:
@@ -185,6 +195,7 @@ class Reader:
                     with located(records.file, feature.name):
                         feature.tokenize(events.features[feature.name])
             self._open_events.note(events.features)
+            self._watch_labels(events)
             return events
 
         taken, self._opening = self._opening or self.events.take(), []
@@ -229,6 +240,12 @@ class Reader:
             "item_ids": self._item_ids.signs,
         }
 
+    def _watch_labels(self, events: Events) -> None:
+        self._always_true.note(events.labels)
+        is_telling = self._always_true.events >= _TELLING_LABELS
+        if self._following and is_telling and (complaint := self._always_true.take_complaint()):
+            self._following.rejects.warn(self.events.path, complaint)
+
     def _id_bytes(self) -> int:
         return sizing.id_bytes(self._item_ids.longest, self._data.follow)
 
@@ -241,5 +258,5 @@ def _encoding(data: Data, features: Mapping[str, Feature], of_items: Sequence[st
         data.item,
         context=tuple(features[name] for name in context),
         always_on=tuple(features[name] for name in data.served if name not in context),
-        labels=tuple(label.name for label in data.labels),
+        labels=data.outputs,
     )

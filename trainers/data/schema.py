@@ -35,6 +35,7 @@ class Schema:
         rates: Each label's rate in the first events, strictly between 0 and 1.
         user_features, user_served: The same for users. With no features there is no user tower.
         id_bytes: The room for the text of an item's ID, with which it is recommended.
+        positives_only: Whether the log has no labels, so that every event is a positive.
     """
 
     encoding: Encoding
@@ -45,6 +46,7 @@ class Schema:
     user_features: tuple[Feature, ...] = ()
     user_served: tuple[str, ...] = ()
     id_bytes: int = 0
+    positives_only: bool = False
 
     @property
     def event_features(self) -> tuple[Feature, ...]:
@@ -91,6 +93,7 @@ class Schema:
             tuple(map(Feature.from_json, stored.get("user_features", ()))),
             msgspec.convert(stored.get("user_served", ()), tuple[str, ...]),
             stored.get("id_bytes", USUAL_ID_BYTES),  # Versions 1 and 2 lack it.
+            msgspec.convert(stored.get("positives_only", False), bool),
         )
         check_id_bytes(schema.id_bytes)
         if sum(0 < rate < 1 for rate in schema.rates) != len(schema.encoding.labels):

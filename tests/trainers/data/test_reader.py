@@ -325,3 +325,17 @@ def test_a_quantity_with_its_unit_is_noted(tmp_path, form, noted):
     rows = [row | {"price": form.format(index)} for index, row in enumerate(ROWS)]
     with opened(write(tmp_path / "log.csv", as_csv(rows))) as dataset:
         assert any("'price' is read as categories" in note for note in dataset.notes) == noted
+
+
+def test_a_log_without_labels_has_only_positives(tmp_path):
+    with opened(write(tmp_path / "log.csv", as_csv()), labels=()) as dataset:
+        assert dataset.log.read(0, 99).labels.tolist() == [[True]] * len(ROWS)
+    assert dataset.schema.positives_only
+    assert dataset.schema.encoding.labels == ("score",)
+
+
+def test_a_label_may_be_always_false_but_not_always_true(tmp_path):
+    with opened(write(tmp_path / "rare.csv", as_csv(click=lambda _: 0))) as dataset:
+        assert not dataset.schema.positives_only
+    with pytest.raises(InputError, match=r"true for all 40 events.* leave out --label"):
+        seen_by_training(write(tmp_path / "log.csv", as_csv(click=lambda _: 1)))
