@@ -130,8 +130,6 @@ class Reader:
         self.log = self._stack.enter_context(contextlib.closing(log))
         if not (len(log) or data.follow):
             raise InputError(f"{self.events.path}: has a header and no rows")
-        if complaint := self._always_true.take_complaint():
-            raise InputError(f"{self.events.path}: {complaint}")
         half = len(log) // 2
         known, until = (log.first(half), log.time_at(half)) if warm_up else (log, NEVER)
 
@@ -158,6 +156,9 @@ class Reader:
         labels = log.read(0, min(half, _RATE_EVENTS)).labels
         rates = tuple(((labels.sum(axis=0) + 0.5) / (len(labels) + 1)).tolist())
         encoding, unsized = _encoding(data, features, of_items), Capacities(0, 0, 0, 0)
+        if _takes_time(data, earlier):
+            end = None if data.follow else log.horizon
+            encoding = dataclasses.replace(encoding, time=data.time, default_time=end)
         schema = Schema(
             encoding, item_rows.features, of_items, unsized, rates, user_rows.features, of_users
         )
@@ -170,6 +171,8 @@ class Reader:
             if listing and not data.follow:
                 notes += validation.check_overlap(listing.source, column, ids.seen, ids.unlisted)
             notes += listing.notes if listing else []
+        if complaint := self._always_true.take_complaint():
+            raise InputError(f"{self.events.path}: {complaint}")
         sizes = sizing.capacities(counts, settings, bool(user_rows.features), data.follow)
         id_bytes = max(self._id_bytes(), earlier.id_bytes if earlier else 0)
         schema = dataclasses.replace(
@@ -248,6 +251,15 @@ class Reader:
 
     def _id_bytes(self) -> int:
         return sizing.id_bytes(self._item_ids.longest, self._data.follow)
+
+
+def _takes_time(data: Data, earlier: Schema | None) -> bool:
+    """Whether a request may say when it is made, from which a model knows an item's age."""
+    if among([data.user, data.item, *data.served])(data.time):
+        return False
+    if earlier:  # A model that goes on training must keep the inputs that it was built with.
+        return earlier.encoding.time is not None
+    return bool(data.item_time or not data.labels)
 
 
 def _encoding(data: Data, features: Mapping[str, Feature], of_items: Sequence[str]) -> Encoding:

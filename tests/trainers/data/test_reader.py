@@ -332,6 +332,8 @@ def test_a_log_without_labels_has_only_positives(tmp_path):
         assert dataset.log.read(0, 99).labels.tolist() == [[True]] * len(ROWS)
     assert dataset.schema.positives_only
     assert dataset.schema.encoding.labels == ("score",)
+    assert dataset.schema.encoding.time == "time"
+    assert dataset.schema.encoding.default_time == ROWS[-1]["time"] * 10**6
 
 
 def test_a_label_may_be_always_false_but_not_always_true(tmp_path):
