@@ -1,11 +1,14 @@
 """The `jmemlayer` command. Each command imports what it needs, so that `--help` is quick."""
 
 import atexit
+import functools
 import gc
 import io
 import os
 import signal
 import sys
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -18,8 +21,42 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for commands in train, score, recommend, serve, versions, compare:
-    app.add_typer(commands.app)
+
+
+def _with_cached_programs(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        from jmemlayer.jax_internals import program_cache
+
+        with program_cache.enabled():
+            command(**arguments)
+
+    return run
+
+
+for module in train, score, recommend, serve, versions, compare:
+    for command in module.app.registered_commands:
+        assert command.callback
+        command.callback = _with_cached_programs(command.callback)
+    app.add_typer(module.app)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        typer.echo(f"jmemlayer {metadata.version('jmemlayer')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
 
 _MEMORY_SETTINGS = {
     "XLA_CLIENT_MEM_FRACTION",
@@ -37,5 +74,6 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # As the files that are read, in any locale.
+    gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
     atexit.register(gc.freeze)  # The last collection would spend most of a second on JAX.
     app()

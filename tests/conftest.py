@@ -26,6 +26,15 @@ def pytest_configure(config):
         jmemlayer.__path__.append(str(ROOT))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _cached_programs():
+    """Workers, the commands that they start and later runs all share the user's cache."""
+    from jmemlayer.jax_internals import program_cache
+
+    with program_cache.enabled():
+        yield
+
+
 def pytest_ignore_collect(collection_path, config):
     folder = collection_path.parent == ROOT / "tests"
     return (folder and _on_gpu(config) and collection_path.name not in GPU_FOLDERS) or None
