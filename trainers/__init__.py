@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from jmemlayer.trainers.online.model import Model as Model
     from jmemlayer.trainers.online.model import Setup as Setup
     from jmemlayer.trainers.online.model import Side as Side
-    from jmemlayer.trainers.online.model import as_item_ids as as_item_ids
-    from jmemlayer.trainers.online.model import embed_columns as embed_columns
     from jmemlayer.trainers.online.pool import Pool as Pool
+    from jmemlayer.trainers.online.tokens import as_item_ids as as_item_ids
+    from jmemlayer.trainers.online.tokens import embed_columns as embed_columns
 
 __all__, __getattr__, __dir__ = lazy.exports(__name__)

@@ -25,7 +25,8 @@ from jmemlayer.trainers.online import cluster, interface, probing
 from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.online.index import INDEX, INDEX_SHARE, IndexBatch, Layout
 from jmemlayer.trainers.online.interface import ModelError, expect_array, explaining
-from jmemlayer.trainers.online.model import Model, Setup, Side, id_tokens
+from jmemlayer.trainers.online.model import Model, Setup, Side
+from jmemlayer.trainers.online.tokens import id_tokens
 
 Role = Literal["item", "user"]
 

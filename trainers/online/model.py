@@ -1,19 +1,16 @@
 """The interface through which `train` and `compare` take a model."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding.features import Feature, Tokens
-from jmemlayer.serving.id_rules import hash_text
+from jmemlayer.serving.encoding.features import Tokens
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.schema import Schema
 
@@ -159,39 +156,3 @@ class Model(nnx.Module):
     def optimizer(self, settings: Settings) -> optax.GradientTransformation:
         """The optimizer of every `nnx.Param`, by default Adam. Each table has its own."""
         return optax.flatten(optax.adam(settings.learning_rate))
-
-
-def embed_columns(embedding: jml.HashEmbedding, columns: Iterable[Tokens]) -> Array:
-    """Each column's weighted mean row, as `[n, columns, dim]`, in one lookup.
-
-    A column whose value is unknown gives zeros. There must be at least one column.
-    """
-    listed = list(columns)
-    ids = jml.concatenate([column["ids"] for column in listed], axis=1)
-    weights = jnp.concatenate([column["weights"] for column in listed], axis=1)
-    widths = [column["weights"].shape[1] for column in listed]
-    membership = np.eye(len(listed), dtype=np.float32).repeat(widths, axis=0)
-    rows = embedding(ids, weights > 0) * weights[..., None]
-    return jnp.einsum("ntd,tc->ncd", rows, membership, precision="highest")
-
-
-def as_item_ids(feature: Feature, tokens: Tokens) -> Tokens:
-    """The tokens of a list of item IDs, such as a user's history, as those items' `Side.id`.
-
-    An item then has one embedding row, whether it is a candidate or in a history.
-    """
-    if feature.kind not in ("list", "category"):
-        raise ValueError(
-            f'column {feature.name!r} is not read as IDs: set it to "list" in --config'
-        )
-    return id_tokens(
-        "item", jml.Int64(tokens["ids"].words ^ jml.int64(feature.salt).words), tokens["weights"]
-    )
-
-
-def id_tokens(role: str, ids: jml.Int64, weights: Any) -> Tokens:
-    """IDs as tokens, salted so that user 7 and item 7 have different rows."""
-    return {
-        "ids": jml.Int64(ids.words ^ jml.int64(hash_text(f"id:{role}")).words),
-        "weights": weights,
-    }
