@@ -15,6 +15,8 @@ from jmemlayer.serving.server.protocol import BYTES, DTYPES, Port, datatype_of
 
 # A narrower integer or a float may have lost some of an ID's bits.
 OTHER_ID_DATATYPES = ("UINT64", BYTES)
+# FP32 is not among them, since it would round a Unix time by minutes.
+_OTHER_TIME_DATATYPES = ("UINT64", "INT32", "UINT32", "FP64", BYTES)
 
 
 def input_ports(predictor: BasePredictor, candidates: bool = True) -> list[Port]:
@@ -51,22 +53,27 @@ def parse_text_ids(inputs: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _column_ports(encoding: Encoding) -> list[Port]:
-    def shape(name: str) -> tuple[int]:
-        return (1,) if name in encoding.per_request else (-1,)
+    def rows(name: str) -> int:
+        return 1 if name in encoding.per_request else -1
 
-    def of_feature(feature: Feature) -> Port:
-        usual = {"number": "FP32", "integer": "INT64"}.get(feature.kind, BYTES)
-        others = tuple(name for name in DTYPES if name not in (usual, "FP16", "BF16"))
-        own = shape(feature.name)
-        # A list is text such as "12,39", or has an axis for its members.
-        as_members = ((*own, -1), (-1,)) if feature.kind == "list" else ()
-        return Port(feature.name, usual, own, others, optional=True, other_shapes=as_members)
+    ids = (encoding.user, encoding.item)
+    ports = [Port(name, "INT64", (rows(name),), OTHER_ID_DATATYPES) for name in ids]
+    ports += [_feature_port(feature, rows(feature.name)) for feature in encoding.features]
+    if encoding.time is not None:
+        ports.append(Port(encoding.time, "INT64", (1,), _OTHER_TIME_DATATYPES, optional=True))
+    return ports
 
-    ids = [
-        Port(name, "INT64", shape(name), OTHER_ID_DATATYPES)
-        for name in (encoding.user, encoding.item)
-    ]
-    return [*ids, *map(of_feature, encoding.features)]
+
+def _feature_port(feature: Feature, rows: int) -> Port:
+    usual = {"number": "FP32", "vector": "FP32", "integer": "INT64"}.get(feature.kind, BYTES)
+    others = tuple(name for name in DTYPES if name not in (usual, "FP16", "BF16"))
+    port = Port(feature.name, usual, (rows,), others, optional=True)
+    if feature.kind == "list":  # It is text such as "12,39", or has an axis for its members.
+        return port._replace(other_shapes=((rows, -1), (-1,)))
+    if feature.kind == "vector":  # It may also be text such as "[0.1, 0.2]"; or, if alone, flat.
+        flat = ((feature.length,),) if rows == 1 else ()
+        return port._replace(shape=(rows, feature.length), other_shapes=((rows,), *flat))
+    return port
 
 
 def _tensor_port(predictor: BasePredictor, tensor: Tensor) -> Port:

@@ -28,7 +28,7 @@ def model(predictor: BasePredictor, metrics: ServerMetrics) -> Model:
         return outputs, {}
 
     if encoding := predictor.encoding:  # Arrow sets its kernels up on first use.
-        encoding.encode({name: ["a"] for name in encoding.columns})
+        encoding.encode({encoding.user: ["a"], encoding.item: ["a"]})
     return Model(ports.input_ports(predictor), ports.output_ports(predictor), infer)
 
 
