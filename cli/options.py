@@ -43,9 +43,15 @@ def data_and_settings(flags: Mapping[str, Any]) -> tuple[Data, Settings]:
 
     given = {f.name: flags[f.name] for f in dataclasses.fields(Data) if f.name in flags}
     given |= {name: tuple(flags[name] or ()) for name in ("context", "always_on")}
+    given |= {name: names_in(given[name]) for name in given if name.endswith("header")}
     overrides = {name: flags[name] for name in ("capacity", "dim", "batch_size")}
     data = Data(labels=parse_labels(flags["label"] or ()), **given)
     return data, Settings.load(flags["config"], **overrides)
+
+
+def names_in(header: str | None) -> tuple[str, ...]:
+    """The names in the value of `--header`."""
+    return tuple(name.strip() for name in header.split(",")) if header else ()
 
 
 def model_class(where: str | None) -> type[Model] | None:
@@ -56,7 +62,7 @@ def model_class(where: str | None) -> type[Model] | None:
 
 Events = Annotated[
     Path,
-    typer.Argument(metavar="EVENTS", help="CSV, Parquet or JSON Lines: a file, folder or glob."),
+    typer.Argument(metavar="EVENTS", help="CSV, Parquet or JSON: a file, folder or glob."),
 ]
 ModelFile = Annotated[
     str | None, option("FILE.py:NAME", "A model of your own [the reference ranker].")
@@ -64,7 +70,13 @@ ModelFile = Annotated[
 Run = Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder or URL, or an artifact.")]
 User = Annotated[str, option("COL", "The column of user IDs.")]
 Item = Annotated[str, option("COL", "The column of item IDs.")]
-Time = Annotated[str, option("COL", "The column of times: Unix or ISO 8601.")]
+Time = Annotated[str, option("COL", "The column of times: Unix times or dates.")]
+TimeFormat = Annotated[
+    str | None, option("FORMAT", "How times are written, as in '%d/%m/%Y %H:%M' [detected].")
+]
+Header = Annotated[str | None, option("NAMES", "For a CSV with no header, as in 'user,item,time'.")]
+ItemsHeader = Annotated[str | None, option("NAMES", "The same for --items.")]
+UsersHeader = Annotated[str | None, option("NAMES", "The same for --users.")]
 Labels = Annotated[
     list[str] | None,
     option("SPEC", "A 0/1 column, or as in 'rating>=8'. Repeats [every event is a positive]."),

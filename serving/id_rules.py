@@ -76,6 +76,20 @@ def required_ids(values: Values) -> Keys:
     return parsed
 
 
+def user_ids(values: Values) -> Keys:
+    """Applies the rules to a column of users, in which an empty cell is `UNKNOWN_USER`.
+
+    Args:
+        values: A list, an array or an Arrow column of text or integers.
+
+    Example:
+        >>> user_ids([7, None]).keys.tolist() == [7, UNKNOWN_USER]
+        True
+    """
+    parsed = parse_ids(values)
+    return parsed._replace(keys=np.where(parsed.present, parsed.keys, UNKNOWN_USER))
+
+
 def encode_ids(ids: Any) -> "jml.Int64":
     """The keys that the server gives to `ids`, in the form that the layers and `Predictor` take.
 

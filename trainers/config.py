@@ -48,6 +48,10 @@ class Data:
     item_time: str | None = None  # The column of `items` that says when each one arrives.
     retire_time: str | None = None  # The one that says when it leaves.
     follow: bool = False  # Events and items are read as they arrive, and need never end.
+    time_format: str | None = None  # As in `strptime`, for times that cannot be told otherwise.
+    header: tuple[str, ...] = ()  # The names of the events' columns, if their CSV has no header.
+    items_header: tuple[str, ...] = ()  # The same for `items`.
+    users_header: tuple[str, ...] = ()  # The same for `users`.
 
     def __post_init__(self) -> None:
         for role in ("events", "items", "users"):
