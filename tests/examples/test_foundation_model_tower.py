@@ -7,6 +7,8 @@ from jmemlayer import serving
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "foundation_model_tower.py"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def example():
