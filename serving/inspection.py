@@ -31,12 +31,16 @@ from jmemlayer.table.spec import SIZE
 def inspect(
     run: str | Location, id: int | str | None = None, stream: str | Path | None = None
 ) -> dict[str, Any]:
-    """The trainer, any rollback, the snapshots, the served model, its tables and the log; as JSON.
+    """Describes a run, as `jmemlayer inspect` does.
 
     Args:
         run: A run's folder or URL, or an artifact.
-        id: Adds what each table stores for it, as predictors have it. The ID rules apply.
-        stream: That of `Follower`.
+        id: An ID, as an integer or as text. The result then has what each table stores for it.
+        stream: Where the log is, if not where the snapshots say.
+
+    Returns:
+        A dict that converts to JSON. It covers the trainer, any rollback, the snapshots, the served
+        model, its tables and the log.
     """
     run = paths.locate(run)
     served, opened, snapshots = artifact.find(run), {}, []
@@ -164,7 +168,7 @@ def _stored(run: Location, id: int | str, stream: str | Path | None, head: int) 
         raise ValueError(error.cause) from None
     replica = _OneId(int64(key))
     with Follower(run, replica, stream=stream) as follower:
-        # A live trainer's log has no end, so this stops where that was at the start.
+        # A live trainer's log has no end, so stop at `head`, where it ended when we began.
         while follower.poll() and (at := follower.stats().position) and at.sequence < head:
             pass
         stats = follower.stats()

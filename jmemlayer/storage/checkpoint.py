@@ -22,12 +22,20 @@ _SAVER = ThreadPoolExecutor(1, "jmemlayer-save")  # One thread, so that saves la
 
 
 def save(path: str | Location, table: Table, *, overwrite: bool = False) -> None:
-    """Writes `table` to the folder `path`, atomically. On a mesh, every process calls it.
+    """Saves a table, whole or not at all. With several processes, every one must call it.
 
     Args:
         path: A folder that is new or empty: local, or an `s3://` or `gs://` URL.
-        table: Frozen or not.
+        table: The table, such as `layer.table`. It may be quantised.
         overwrite: Replaces a table already there, which is kept until the new one is whole.
+
+    Example:
+        >>> import numpy as np
+        >>> import jmemlayer as jml
+        >>> table, _ = jml.Table.create(capacity=64, dim=2).write([7], np.ones((1, 2)))
+        >>> jml.save("items", table)
+        >>> jml.restore("items").read([7]).rows.tolist()
+        [[1.0, 1.0]]
     """
     if not isinstance(table, Table):
         raise TypeError(f"expected a Table, such as layer.table, not {type(table).__name__}")
@@ -47,10 +55,23 @@ def save(path: str | Location, table: Table, *, overwrite: bool = False) -> None
 def save_in_background(
     path: str | Location, table: Table, *, overwrite: bool = False
 ) -> Future[None]:
-    """`save` on a thread, from a copy, so that training can go on and donate `table`.
+    """Copies a table and saves the copy on a thread, so that training can go on at once.
 
-    The future's `result()` waits for it, and raises what `save` would. Call it before the program
-    ends: orbax cannot write while Python shuts down. A failure is also logged.
+    It works only with one process.
+
+    Args:
+        path: A folder that is new or empty: local, or an `s3://` or `gs://` URL.
+        table: The table. You may donate it as soon as this returns.
+        overwrite: Replaces a table already there, which is kept until the new one is whole.
+
+    Returns:
+        A future whose `result()` waits for the save, and raises what `save` would. Call that before
+        the program ends, since orbax cannot write while Python shuts down. Failures are logged too.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> saving = jml.save_in_background("items", jml.Table.create(capacity=64, dim=2))
+        >>> saving.result()
     """
     if jax.process_count() > 1:
         raise RuntimeError("with several processes a save is a collective: use jml.save")
@@ -76,7 +97,7 @@ def restore(
     axes: str | Sequence[str] | None = None,
     implementation: Implementation = "auto",
 ) -> Table:
-    """The table that `save` wrote, on any devices. Raises `FormatError` if it is damaged.
+    """Loads a table that `save` wrote, onto any devices. `save` has an example.
 
     Args:
         path: The folder given to `save`.
@@ -85,6 +106,9 @@ def restore(
         mesh: Shards the table over these devices, whichever it was saved from.
         axes: The axes of `mesh` to shard over. By default, all.
         implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+
+    Raises:
+        FormatError: The saved table is damaged, or is from a newer release.
     """
     generations = _generations(path := paths.locate(path))
     if not generations:

@@ -1,8 +1,8 @@
 """How a folder appears, and disappears, all at once.
 
 On a disk it is renamed. An object store cannot rename, so there a folder exists for as long as its
-manifest does, which is written last and removed first. A marker stands beside the other objects
-meanwhile. It tells what a crash has left from a user's own files.
+manifest does, which is written last and removed first. While it is being written or removed, it
+also holds a marker file, so that what a crash leaves is never confused with a user's own files.
 """
 
 import contextlib
@@ -48,9 +48,9 @@ def commit(path: Location, manifest: bytes) -> None:
     try:
         (draft / MANIFEST).put(manifest, "create")
     except FileExistsError:
-        if files.read(draft / MANIFEST) != manifest:  # Or a retry has met its own first attempt.
+        if files.read(draft / MANIFEST) != manifest:  # If equal, our own retry wrote it.
             raise
-    with contextlib.suppress(OSError):  # Beside a manifest, it means nothing.
+    with contextlib.suppress(OSError):  # A marker beside a manifest is harmless.
         (draft / _MARKER).delete()
 
 

@@ -21,7 +21,7 @@ def read(path: Location) -> bytes | None:
 
 
 def read_range(path: Location, start: int, length: int) -> memoryview:
-    """It is shorter where the file ends sooner."""
+    """Reads `length` bytes from `start`, or fewer if the file ends first."""
     if isinstance(path, ObjectPath):
         return path.read_range(start, length)
     with path.open("rb") as file:

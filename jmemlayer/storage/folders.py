@@ -1,4 +1,4 @@
-"""A folder of arrays, files and a manifest, which is never misread when damaged."""
+"""Writes and reads a folder of arrays and files, with a manifest whose checksums reveal damage."""
 
 import contextlib
 import functools
@@ -41,15 +41,17 @@ def write(
     """Writes a new folder, which appears whole or not at all. Every process calls it.
 
     Args:
-        path, kind, version: `Folder` takes the same.
-        about: Any JSON value.
-        arrays: By name.
+        path: Where to write it. Nothing may be there yet.
+        kind: The name of its format, which `Folder` checks.
+        version: The version of that format.
+        about: Any JSON value that describes the contents.
+        arrays: The arrays, by name.
         block_rows: For each array that may be sharded, the rows that always share a device.
         contents: Files by name. One that is too large for memory is a local file to be moved in.
     """
     target, contents = paths.locate(path), contents or {}
     draft = drafts.place(target)
-    arrays = {name: array for name, array in arrays.items() if array.size}  # orbax refuses those.
+    arrays = {name: array for name, array in arrays.items() if array.size}  # orbax needs data.
     gathered = {name: x if name in block_rows else _on_host(x) for name, x in arrays.items()}
     entries = {
         name: {"block_rows": block_rows.get(name), "crc32": _checksums(x, block_rows.get(name))}
@@ -101,7 +103,7 @@ def exists(path: Location) -> bool:
 
 
 class Folder:
-    """What `write` wrote, if it is of this `kind` and no newer than `version`."""
+    """Reads what `write` wrote. It refuses another `kind`, or a version newer than `version`."""
 
     def __init__(self, path: str | Location, kind: str, version: int) -> None:
         self.path = path = paths.locate(path)
@@ -140,7 +142,7 @@ class Folder:
         return data
 
     def read_arrays(self, wanted: Mapping[str, jax.ShapeDtypeStruct]) -> dict[str, Array]:
-        """Some arrays, each shard read onto its own device. Padding is added or left out."""
+        """Reads arrays straight onto their devices, adding or dropping the shards' padding."""
         empty = {
             name: jnp.zeros(like.shape, like.dtype, device=like.sharding)
             for name, like in wanted.items()
@@ -200,12 +202,12 @@ class Folder:
 
     @property
     def most_rows(self) -> int:
-        """Of any array. It bounds what a reader should allocate on the manifest's word."""
+        """The length of the longest array. Readers check sizes in `about` against it."""
         return max((shape[0] for shape in self.shapes.values() if shape), default=0)
 
     @functools.cached_property
     def _stored(self) -> loading.StoredArrays:
-        """The arrays, unread."""
+        """Opens the arrays without reading them, and checks that no file is cut short."""
         sizes = files.sizes(self.path)
         for name, size in self._sizes.items():
             if sizes.get(name) != size:
@@ -216,11 +218,11 @@ class Folder:
         return orbax_arrays.OrbaxArrays(self.path, list(self._arrays), list(self._sizes))
 
     def _stored_name(self, name: str) -> str:
-        """Depth 255 now shares the name of its counters with 128. Release 0.1.0 gave it its own."""
+        """Finds the counters of a table with `max_probe=255`, which 0.1.0 named differently."""
         return name if name in self._arrays else name.replace("_probe128", "_probe255")
 
     def _check_fits(self, name: str, like: jax.ShapeDtypeStruct) -> None:
-        """Only the padding of shards may differ."""
+        """Raises unless the stored array has the type of `like`, but for the padding of shards."""
         stored, block = self._stored.types[name], self._arrays[name]["block_rows"]
         fits = stored.shape == like.shape
         if block and stored.shape[1:] == like.shape[1:]:

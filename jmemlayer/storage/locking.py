@@ -25,7 +25,7 @@ def hold(path: Location, if_taken: Exception) -> Iterator[Callable[[], None]]:
 
     Every process of a job calls it. The first takes the lock, and all of them raise `if_taken`
     when another job has it. In a store, another job may take over from one that has been out of
-    touch for `LEASE_SECONDS`. The function that is yielded then raises `if_taken`; it is free.
+    touch for `LEASE_SECONDS`. Call the yielded function often: it raises `if_taken` after that.
     """
     lost = threading.Event()
 
@@ -56,7 +56,7 @@ def _flock(path: Path) -> Iterator[bool]:
 
 
 class _Lease:
-    """An object that its holder keeps rewriting. Each write is conditional on the one before."""
+    """A lock in a store: an object that its holder keeps rewriting, with conditional writes."""
 
     def __init__(self, path: ObjectPath, lost: threading.Event) -> None:
         self._path, self._lost = path, lost
@@ -90,7 +90,7 @@ class _Lease:
         return self._write(stat.version if stat else "create")
 
     def _age(self, modified: float) -> float:
-        """At least. It is by the store's clock, which counts whole seconds: ours may be wrong."""
+        """A lower bound on the seconds since `modified`, by the store's clock and not ours."""
         probe = self._path.parent / f"{self._path.name}.clock"
         probe.put(b"")
         stat = probe.stat()
@@ -116,8 +116,8 @@ class _Lease:
 
     def _write(self, mode: object) -> bool:
         try:
-            # A version may be a hash of the content, so no two writes have the same.
+            # A store may derive the version from the content, so make each write different.
             self._path.put(self._token + uuid.uuid4().hex.encode(), mode)
         except FileExistsError:
-            return self._read()[0] == self._token  # A retry may have met its own first attempt.
+            return self._read()[0] == self._token  # Our own retry may have written it.
         return True

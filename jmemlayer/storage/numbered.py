@@ -38,7 +38,7 @@ def tidy(parent: Location) -> list[Location]:
 
 
 def keep_newest(parent: Location, count: int) -> None:
-    """Does `tidy`, and removes the older folders."""
+    """Removes all but the newest `count` folders, and any leftovers."""
     for folder in tidy(parent)[::-1][count:]:
         discard(folder)
 

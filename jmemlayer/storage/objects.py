@@ -31,7 +31,7 @@ class Stat(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, order=True, repr=False)
 class ObjectPath:
-    """An object, or the folder of those whose keys start with it. It has a little of `Path`."""
+    """A `pathlib.Path` for a store: one object, or the folder of all keys with this prefix."""
 
     scheme: str
     bucket: str
@@ -66,7 +66,7 @@ class ObjectPath:
         return None
 
     def iterdir(self) -> Iterator[ObjectPath]:
-        """Some stores go on listing a folder for a while after it was emptied."""
+        """Lists the folder. Some stores list a subfolder for a while after it was emptied."""
         with self._store() as store:
             found = store.list_with_delimiter(self.key)
         keys = [*found["common_prefixes"], *(each["path"] for each in found["objects"])]
@@ -93,15 +93,19 @@ class ObjectPath:
         return self.read_bytes().decode()
 
     def read_range(self, start: int, length: int) -> memoryview:
-        """As with a file, it is shorter where the object ends sooner."""
+        """Reads `length` bytes from `start`, or fewer if the object ends first."""
         with contextlib.suppress(EOFError), self._store() as store:
             return memoryview(store.get_range(self.key, start=start, length=length))
         return memoryview(b"")
 
     def put(self, data: bytes | Path, mode: Any = "overwrite") -> None:
-        """Atomic. With "create" or a `Stat.version`, it raises `FileExistsError` if beaten."""
+        """Writes the object atomically.
+
+        With `mode` "create" or a `Stat.version`, it raises `FileExistsError` if another writer has
+        created or changed the object meanwhile.
+        """
         with self._store() as store:
-            # Only a file may go in parts: a killed upload leaves some that are billed, unlisted.
+            # Upload in parts only for files, since a killed upload leaves hidden, billed parts.
             in_parts = None if isinstance(data, Path) else False
             store.put(self.key, data, mode=mode, use_multipart=in_parts)
 
@@ -132,7 +136,7 @@ class ObjectPath:
 
 
 def in_parallel[A, B](request: Callable[[A], B], arguments: Iterable[A]) -> list[B]:
-    """A store is slow to answer, but answers many at once. It stops at the first error."""
+    """Maps `request` on threads, since a store is slow to answer but answers many at once."""
     with ThreadPoolExecutor(REQUESTS_AT_ONCE, "jmemlayer-store") as pool:
         return list(pool.map(request, arguments))
 

@@ -18,7 +18,7 @@ _CHUNK_BYTES = 2**26  # A reader of some buckets reads each chunk that they touc
 
 
 def write(folder: Path, arrays: Mapping[str, Array]) -> None:
-    """Every process calls it."""
+    """Saves `arrays` in `folder`. Every process calls it."""
     import orbax.checkpoint as ocp  # It takes a second to import.
 
     # Embeddings barely compress, and trying takes longer than writing them.

@@ -53,7 +53,7 @@ class _Entry:
 def write(
     folder: Location, arrays: Mapping[str, Array | np.ndarray], attempt: str
 ) -> dict[str, dict[str, Any]]:
-    """Every process calls it, and gets what the manifest must say of each array.
+    """Uploads `arrays`, and returns the manifest's entry for each. Every process calls it.
 
     An array that spans processes is sharded by rows. `attempt` keeps two writers' parts apart.
     """

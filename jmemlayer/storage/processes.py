@@ -1,4 +1,4 @@
-"""How the processes of a job agree. All make each call; with one process, it costs nothing."""
+"""Keeps the processes of a job in step. All must make each call; with one process, it is free."""
 
 import io
 from collections.abc import Callable, Mapping

@@ -38,15 +38,16 @@ def from_torchrec(
     axes: str | Sequence[str] | None = None,
     implementation: Implementation = "auto",
 ) -> Table:
-    """The IDs, rows, runtime metadata and recency of one `HashZchManagedCollisionModule` table.
+    """Converts one table of TorchRec's `HashZchManagedCollisionModule` into a `Table`.
 
+    It keeps the IDs, their rows, their runtime metadata as features, and their order of eviction.
     Under each of its policies, LRU included, TorchRec stores an ID's deadline: the hour of its
     last use plus a TTL that is not in the state dict. Hours become seconds, so pass `now=` in Unix
     seconds afterwards.
 
     Args:
         state_dict: Unsharded arrays, or anything else that `np.asarray` takes.
-        name: The table's, if there are several.
+        name: The table's name, if the state dict has several.
         ttl_hours: TorchRec's `single_ttl`, which gives the true time of each ID's last use.
             Without it, a `TTL` table keeps the deadlines. Any other keeps the IDs' order and the
             gaps between them, from time 0, so that each is older than whatever is written next.
@@ -56,10 +57,20 @@ def from_torchrec(
         admission: The probability that a write adds an ID that is new.
         max_probe: The number of slots in which an ID may live.
         num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32, bfloat16, or int8 to quantise them.
+        dtype: The type of the rows: float32, bfloat16, or int8 to quantise them.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
         implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+
+    Example:
+        >>> import numpy as np
+        >>> import jmemlayer as jml
+        >>> state_dict = {
+        ...     "videos._hash_zch_identities": np.array([[-1], [42]]),  # -1 is an empty slot.
+        ...     "videos.weight": np.float32([[0, 0], [1, 2]]),
+        ... }
+        >>> jml.from_torchrec(state_dict, "videos").read([42]).rows.tolist()
+        [[1.0, 2.0]]
     """
     identities, weights = (_find(state_dict, name, part) for part in (_IDENTITIES, _WEIGHT))
     if identities is None or weights is None:

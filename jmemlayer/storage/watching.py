@@ -1,4 +1,8 @@
-"""For readers that poll. A disk is asked each time; a store seldom, and never waited for twice."""
+"""Lets a reader poll files and folders cheaply.
+
+A disk is asked on every call. A store is slow and bills each request, so after the first call it is
+asked once a second, on a thread, and calls return its last answer.
+"""
 
 from __future__ import annotations
 
@@ -20,14 +24,14 @@ _LISTING_SECONDS = 30.0  # A listing costs as much as a dozen other requests.
 
 
 class Stamp(NamedTuple):
-    """Tells a folder from another that had its name before."""
+    """Identifies a folder, even if another had the same name before it."""
 
     path: Location
     modified: float
 
 
 def stamp(path: Location) -> Stamp | None:
-    """That of the folder `path`, if it is there."""
+    """Returns the folder's stamp, or None if it does not exist."""
     modified = files.modified(path if isinstance(path, Path) else path / MANIFEST)
     return None if modified is None else Stamp(path, modified)
 

@@ -1,4 +1,7 @@
-"""Makes a snapshot of what predictors hold, for a trainer whose own model may not go out."""
+"""Rebuilds the state that predictors hold, from a snapshot and the deltas after it.
+
+A trainer that stops while its own model is held back saves this state as its last snapshot.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ def fold(
     metrics: dict[str, Any],
     mesh: Mesh | None,
 ) -> None:
-    """Writes `source` with the messages that follow it, if any. Every process calls it."""
+    """Applies any later deltas to `source`, and saves that as `target`. All processes call it."""
     stream = source.stream
     assert stream
     if log.head() <= stream.position.sequence:
@@ -47,7 +50,7 @@ def fold(
 def _following(
     log: logs.Log, reached: message.Position
 ) -> Iterator[tuple[message.Position, message.Delta]]:
-    """Up to the log's end, or to a message that is missing or damaged."""
+    """Yields the deltas after `reached`, stopping at one that is missing or damaged."""
     while read := log.read(reached.sequence):
         for data in read:
             try:

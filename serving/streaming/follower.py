@@ -30,49 +30,56 @@ _REJECTION_SECONDS = 30  # A snapshot that failed is tried again, in case the fa
 
 
 class Replica(Protocol):
-    """What a `Follower` drives, from one thread. A call that raises must change nothing."""
+    """A copy of a run's model, in any form, that a `Follower` keeps up to date.
+
+    Both methods are called from one thread. A call that raises must change nothing.
+    """
 
     def load(self, snapshot: artifact.Artifact) -> None:
-        """Replaces all that the replica holds, once the snapshot has been read and verified."""
+        """Replaces all that the replica holds with `snapshot`. Raise to reject the snapshot."""
 
     def apply(self, delta: Delta) -> None:
-        """Patches it. Deltas come in order, each once."""
+        """Applies the changes in `delta`. Deltas come in order, each once."""
 
 
 class FollowerStats(NamedTuple):
-    snapshot: Location | None = None  # The one last loaded.
-    position: Position | None = None
-    lag: int = 0  # Messages in the log that are not yet applied.
+    """How fresh a follower's replica is, what faults it has survived, and how the trainer is."""
+
+    snapshot: Location | None = None  # The snapshot that was loaded last.
+    position: Position | None = None  # The epoch and number of the last delta applied.
+    lag: int = 0  # Deltas in the log that are not yet applied.
     caught_up: bool = False  # The last look at the log succeeded, and left nothing to apply.
     time_to_serve: float | None = None  # Seconds from the last delta's oldest change until applied.
     snapshot_age: float | None = None  # Seconds since the run's newest good snapshot was taken.
-    deltas: int = 0
-    rows: int = 0
-    loads: int = 0
-    rejected_messages: int = 0
-    rejected_snapshots: int = 0
-    errors: int = 0
+    deltas: int = 0  # Deltas applied so far.
+    rows: int = 0  # The rows in those deltas.
+    loads: int = 0  # Snapshots loaded so far.
+    rejected_messages: int = 0  # Damaged deltas.
+    rejected_snapshots: int = 0  # Snapshots that could not be loaded.
+    errors: int = 0  # All faults survived.
     last_error: str | None = None
-    version: str | None = None
-    gaps: int = 0  # Messages that were missing or damaged.
+    version: str | None = None  # `position` as text, which `rollback` takes.
+    gaps: int = 0  # Deltas that were missing or damaged, so that a snapshot was asked for.
     rolled_back: bool = False  # The replica is held on an earlier snapshot.
-    trainer: str | None = None  # "running" or "stopped", as it last said.
-    gate: str | None = None  # "open", "closed" or "paused".
-    gate_reason: str | None = None
+    trainer: str | None = None  # "running", or "stopped" once it has closed its streamer.
+    gate: str | None = None  # The trainer's gate: "open", "closed" or "paused".
+    gate_reason: str | None = None  # Why it is not open.
     heartbeat_age: float | None = None  # Seconds since the trainer's process gave a sign of life.
-    update_age: float | None = None  # Seconds since its loop did.
+    update_age: float | None = None  # Seconds since it called `update`. This grows if it hangs.
 
 
 class Follower:
-    """Drives `replica`: with `poll` from your own thread, or from its own after `start`.
+    """Keeps a `Replica` of your own up to date with a run.
 
-    It applies messages in sequence, and loads a snapshot only when the log cannot take it as far,
+    Call `poll` yourself, or `start` a thread that does. `RowFeed` has an example.
+
+    It applies deltas in sequence, and loads a snapshot only when the log cannot take it as far,
     so a snapshot never replaces a fresher row. Only a `rollback` takes it back.
 
     Args:
         run: A run's folder or URL, which need not exist yet; or one artifact.
-        replica: See `Replica`.
-        stream: Where the log is, if not where the snapshots say; as for a URL with a password.
+        replica: The object that is given each snapshot and delta.
+        stream: Where the log is, if not where the snapshots say. Use it to give a password.
         on_delta: Called after each delta is applied, with it and its time to serve in seconds.
     """
 
@@ -92,8 +99,8 @@ class Follower:
         self._snapshots = watching.numbered_folders(folder, itself=self.run)
         self._hold_file = watching.file(folder / artifact.HOLD)
         self._status_file = watching.file(status.path_in(self.run))
-        self._hold: Location | None = None
-        self._marker: bytes | None = None  # The content of the file that says so.
+        self._hold: Location | None = None  # The snapshot that the run is rolled back to.
+        self._marker: bytes | None = None  # The hold file, as it was last read.
         self._hold_is_known = False
         self._status: status.Status | None = None
         self._gap: Position | None = None  # The last message that was reported to the trainer.
@@ -115,9 +122,13 @@ class Follower:
         return self._stats.version
 
     def poll(self, timeout: float = 0) -> bool:
-        """Applies some messages, waiting up to `timeout` for one, or else loads a snapshot.
+        """Applies the next deltas, or else loads a newer snapshot if there is one.
 
-        Returns whether the replica changed. Errors are not raised, but counted in `stats`.
+        Args:
+            timeout: The most seconds to wait for a delta.
+
+        Returns:
+            Whether the replica changed. Errors are not raised, but counted in `stats`.
         """
         self._listen()
         if not self._hold_is_known:
@@ -144,16 +155,28 @@ class Follower:
         return advanced
 
     def start(self) -> Self:
+        """Starts a thread that polls until `close`. Returns this follower."""
         self._thread.start()
         atexit.register(self.close)  # A thread that is inside JAX at exit aborts the process.
         return self
 
     def wait_until_ready(self, timeout: float | None = None) -> bool:
-        """Whether the replica has been loaded, and once had all that could be had from the log."""
+        """Waits until the replica is loaded and has first caught up. Returns whether it has.
+
+        Once true, it stays true. If the log is out of reach, the newest snapshot is enough.
+
+        Args:
+            timeout: The most seconds to wait. By default there is no limit.
+        """
         return self._ready.wait(timeout)
 
     def wait_for(self, position: Position, timeout: float) -> bool:
-        """Whether the replica reached `position`, such as a streamer's, within `timeout`."""
+        """Waits until the replica has applied a certain delta. Returns whether it has.
+
+        Args:
+            position: The delta's place in the log, such as `streamer.stats().position`.
+            timeout: The most seconds to wait.
+        """
         deadline = time.monotonic() + timeout
         while (reached := self._stats.position) is None or reached < position:
             if time.monotonic() >= deadline:
@@ -162,6 +185,7 @@ class Follower:
         return True
 
     def stats(self) -> FollowerStats:
+        """Returns how fresh the replica is, and how the trainer is doing."""
         age = None if self._newest_at is None else max(0.0, time.time() - self._newest_at)
         errors, trainer = self._errors, self._status.report() if self._status else {}
         return self._stats._replace(
@@ -169,6 +193,7 @@ class Follower:
         )
 
     def close(self) -> None:
+        """Stops following. The replica keeps what it has."""
         atexit.unregister(self.close)
         self._stopped.set()
         if self._thread.is_alive():
@@ -189,7 +214,7 @@ class Follower:
                 self._stopped.wait(_STUCK_SECONDS if self._stuck else until - time.monotonic())
 
     def _listen(self) -> None:
-        """Reads the run's hold and the trainer's status. What cannot be read stays as it was."""
+        """Reads any rollback and the trainer's status. If that fails, the last reading stands."""
         before = self._status.gate if self._status else "open"
         try:
             if (marker := self._hold_file()) != self._marker:
@@ -205,7 +230,7 @@ class Follower:
                 _LOG.warning("Staying on version %s, since %s.", self.version, now.gate_reason)
 
     def _roll_back(self, path: Location) -> bool:
-        """Loads `path`, unless it has. Until that succeeds, the replica stays as it is."""
+        """Loads the snapshot at `path`, once. Until that succeeds, the replica stays as it is."""
         try:
             if not (self._stats.rolled_back and self._stats.snapshot == path):
                 if (stamp := watching.stamp(path)) is None:
@@ -215,7 +240,7 @@ class Follower:
                         self._load(stamp, holding=True)
                         self._ready.set()
                         return True
-            self._look_at_snapshots(may_load=False)  # For their age.
+            self._look_at_snapshots(may_load=False)  # Only to update `snapshot_age`.
         except OSError as error:
             self._errors.note(error)
         return False
@@ -234,7 +259,7 @@ class Follower:
                 self._apply(position, deltas[position])
         assert self._stats.position is not None
         self._stuck = bool(read) and self._stats.position == start
-        # A message that the log had before this reading would have come with it.
+        # If the log was already ahead and this reading brought no progress, a delta is lost.
         missed = self._stuck or (self._stats.lag > 0 and self._stats.position == start)
         lag = max(0, self._log.head() - self._stats.position.sequence)
         self._stats = self._stats._replace(lag=lag, caught_up=lag == 0)
@@ -266,7 +291,7 @@ class Follower:
 
     @contextlib.contextmanager
     def _rejecting(self) -> Iterator[None]:
-        """A bad message is read again until a snapshot passes it, but is counted once."""
+        """Counts a damaged delta once, though it is read again until a snapshot replaces it."""
         try:
             yield
         except FormatError as error:
@@ -280,7 +305,7 @@ class Follower:
                 self._errors.note(error)
 
     def _look_at_snapshots(self, may_load: bool) -> bool:
-        """Loads the newest that is sound, if it is ahead of the replica."""
+        """Loads the newest sound snapshot, if it is ahead of the replica."""
         stamps = self._snapshots()[::-1]
         self._streams = {s: self._streams[s] for s in stamps if s in self._streams}
         self._rejected = {s: at for s, at in self._rejected.items() if at > time.monotonic()}

@@ -19,6 +19,8 @@ class HeldBackError(RuntimeError):
 
 
 class Gate:
+    """Remembers whether the model passed its last check, and whether streaming is paused."""
+
     def __init__(self, check: Check | None) -> None:
         self.check, self.paused = check, False
         self.objection: str | None = None  # Why the model failed its last check.

@@ -18,7 +18,11 @@ from jmemlayer.storage.paths import Location
 
 
 class Predictor(BasePredictor):
-    """A published model, with the kernels of this machine. Threads may share it."""
+    """Scores requests with a published model. It needs none of the model's code.
+
+    Get one from `load`, which opens an artifact as it is, or from `follow`, which keeps up with a
+    training run. Threads may share it. `publish` and `Streamer` have examples.
+    """
 
     @classmethod
     def follow(
@@ -32,7 +36,7 @@ class Predictor(BasePredictor):
         mesh: Mesh | None = None,
         warm_up: bool = True,
     ) -> LivePredictor:
-        """A predictor that keeps up with a training run.
+        """Returns a predictor that keeps up with a training run, once it is ready to serve.
 
         Args:
             run: A run's folder or URL, which need not exist yet; or one artifact.
@@ -59,7 +63,7 @@ class Predictor(BasePredictor):
         mesh: Mesh | None = None,
         warm_up: bool = True,
     ) -> PredictorReplica:
-        """What `follow` keeps up to date, for a `Follower` that you drive yourself.
+        """Returns a `Replica` that holds a predictor, for a `Follower` that you poll yourself.
 
         Args:
             implementation: The kernels of every table: "auto", "numba", "pallas" or "xla".
@@ -96,18 +100,25 @@ class PredictorReplica:
 
 
 class LivePredictor(Follower):
-    """Answers from any thread, while its own keeps it up to date. See `Predictor.follow`."""
+    """A predictor that a background thread keeps up to date. Get one from `Predictor.follow`.
+
+    Any thread may call it. Close it, or use it in a `with` block, to stop following.
+    """
 
     _replica: PredictorReplica
 
     @property
     def predictor(self) -> BasePredictor:
-        """The one that serves now. Take it once a request, so that encoding and model agree."""
+        """The `Predictor` that serves now. A new snapshot replaces it.
+
+        If you use its `encoding`, take it once for each request, so that encoding and model agree.
+        """
         if self._replica.predictor is None:
             raise RuntimeError(self._not_ready())
         return self._replica.predictor
 
     def predict(self, inputs: Mapping[str, Any]) -> Any:
+        """Scores the candidates in `inputs`, as `Predictor.predict` does."""
         return self.predictor.predict(inputs)
 
     __call__ = predict
@@ -115,6 +126,7 @@ class LivePredictor(Follower):
     def recommend(
         self, inputs: Mapping[str, Any], k: int = 10, *, exclude: Any = (), by: str | None = None
     ) -> Recommendations:
+        """Finds the best `k` items. It takes the arguments of `Predictor.recommend`."""
         return self.predictor.recommend(inputs, k, exclude=exclude, by=by)
 
     def _not_ready(self) -> str:

@@ -21,8 +21,8 @@ type _Entries = Mapping[str, np.ndarray]
 class RowFeed:
     """A `Replica` that tells you which IDs of one table have a new row, and which are gone.
 
-    After a snapshot, be it the first, a restarted trainer's or a rollback's, you are told only of
-    what differs from the rows that you have. For that it keeps the table's 8-bit rows in memory.
+    Use it to keep a vector database or an approximate index fresh. After any snapshot, you are told
+    only what differs from the rows that you have. For that it keeps the 8-bit rows in memory.
     Both functions are called on the follower's thread. If one raises, the change is given again.
 
     Args:
@@ -30,6 +30,20 @@ class RowFeed:
         delete: Takes IDs that were deleted or evicted.
         table: The path of a layer. By default, the one that `recommend` searches, or else the
             model's first `MemoryLayer`.
+
+    Example:
+        >>> import numpy as np
+        >>> import jmemlayer as jml
+        >>> from jmemlayer import serving
+        >>> cache = jml.MemoryLayer(capacity=64, dim=2)
+        >>> cache.load(cache.table.write([7], np.float32([[127, 1]]))[0])
+        >>> def score(cache, inputs):
+        ...     return cache.read(inputs["item"]).rows
+        >>> serving.Streamer("run", cache, score, {"item": jml.int64([7, 8])}).close()
+        >>> feed = serving.RowFeed(upsert=lambda ids, rows: print(ids, rows.round()), delete=print)
+        >>> with serving.Follower("run", feed) as follower:
+        ...     changed = follower.poll()
+        [7] [[127.   1.]]
     """
 
     def __init__(
@@ -43,6 +57,7 @@ class RowFeed:
         self._cut_at, self._cut_ids = 0.0, np.zeros(0, np.int64)
 
     def load(self, snapshot: artifact.Artifact) -> None:
+        """Internal: passes on how `snapshot` differs from the rows passed on so far."""
         manifest = snapshot.manifest
         defaults = [manifest.index.table] if manifest.index else manifest.caches
         path = next(iter(defaults), None) if self._named is None else self._named
@@ -58,6 +73,7 @@ class RowFeed:
         self._path, self._spec, self._columns, self._cut_at = path, spec, columns, -1.0
 
     def apply(self, delta: Delta) -> None:
+        """Internal: passes on the rows that `delta` changes."""
         assert self._columns is not None
         if (rows := delta.tables.get(self._path)) is None:
             return
@@ -71,7 +87,10 @@ class RowFeed:
             column[rows.slots] = rows.entries[name]
 
     def _hand_over(self, old: _Entries, new: _Entries, elsewhere: np.ndarray) -> np.ndarray:
-        """Returns the IDs in `new`. Those that are `elsewhere` in the table are not deleted."""
+        """Passes on the difference between two states of some slots. Returns the IDs in `new`.
+
+        An ID that has left these slots is not deleted if it is `elsewhere` in the table.
+        """
         (old_places, old_ids), (places, ids) = _occupied(old), _occupied(new)
         if len(gone := old_ids[~np.isin(old_ids, np.concatenate([ids, elsewhere]))]):
             self._delete(gone)

@@ -19,19 +19,20 @@ _MIN_LOG_BYTES = 2**28  # A log longer than this and than a snapshot brings the 
 _SNAPSHOT_REST = 20  # Periodic snapshots are this many times their duration apart, at least.
 _REPAIR_SECONDS = 1.0  # Between snapshots that make up for a fault.
 _MAX_STEPS_BETWEEN_AGREEMENTS = 32
-_CHECK_REST = 40  # A busy trainer's checks are this many times their duration apart,
-_MOST_CHECK_REST_SECONDS = 0.25  # as far as the time to serve allows.
+_CHECK_REST = 40  # A busy trainer's checks are this many times their duration apart.
+_MOST_CHECK_REST_SECONDS = 0.25  # But no further apart than this, since changes wait for a check.
 
 
 class Due(enum.IntEnum):
-    """Each includes those before it."""
+    """The work that is due after a step. Each kind includes those before it."""
 
     NOTHING, CHECK, PARAMETERS, AUDIT, SNAPSHOT = range(5)
 
 
 class Schedule:
-    """With several processes, the first one's clock decides for all.
+    """Spaces out a streamer's work, so that it takes little of the trainer's time.
 
+    With several processes, the first one's clock decides for all.
     `check_interval` is None for a streamer that has no check.
     """
 
@@ -113,7 +114,7 @@ class Schedule:
         return log_bytes > _MIN_LOG_BYTES and log_bytes > self.manifest.table_bytes
 
     def _agreed(self, decide: Callable[[], Due]) -> Due:
-        """The first process decides, and says in how many steps it next will."""
+        """Shares the first process's decision. That is a collective, so most steps skip it."""
         if self._steps_to_skip:
             self._steps_to_skip -= 1
             return Due.NOTHING

@@ -26,7 +26,7 @@ def lock(run: Location) -> contextlib.AbstractContextManager[Callable[[], None]]
 
 
 class Snapshots:
-    """For the process that holds the run's `lock`. `keep` is that of `Streamer`."""
+    """Numbers a run's snapshots and prunes old ones. Only the holder of its `lock` may use it."""
 
     def __init__(self, run: Location, keep: int | None) -> None:
         self._run, self._folder = run, run / artifact.SNAPSHOTS
@@ -35,7 +35,7 @@ class Snapshots:
         self._epochs = {stream.position.epoch for stream in self._streams.values() if stream}
 
     def new_epoch(self) -> int:
-        """Later than any before it; the time keeps it so even if the folder was emptied."""
+        """Returns an epoch above all earlier ones. Using the time covers an emptied folder too."""
         epoch = max(max(self._epochs, default=0) + 1, time.time_ns() // 1000)
         self._epochs.add(epoch)
         return epoch
@@ -44,7 +44,10 @@ class Snapshots:
         return numbered.next_number(self._folder)
 
     def added(self, path: Location, stream: artifact.Stream) -> tuple[int, set[int]]:
-        """Prunes. Returns the sequence from which the log is needed, and the epochs past."""
+        """Records a new snapshot, and deletes those that are no longer kept.
+
+        Returns the sequence number from which the log is still needed, and the finished epochs.
+        """
         known = self._streams | {path: stream}
         streams = {each: known.get(each) for each in numbered.tidy(self._folder)}
         newest = list(streams)[-self._newest :]
@@ -60,7 +63,7 @@ class Snapshots:
 
 
 def stream_of(path: Location) -> artifact.Stream | None:
-    """None if the snapshot is damaged or gone."""
+    """Returns a snapshot's place in the log, or None if it is damaged or gone."""
     try:
         return artifact.Artifact(path).stream
     except (FormatError, FileNotFoundError):

@@ -32,7 +32,7 @@ class Status(msgspec.Struct, frozen=True):
     format_version: int = FORMAT_VERSION
 
     def report(self) -> dict[str, Any]:
-        """Under the names of `FollowerStats`."""
+        """Returns this status as fields of `FollowerStats`."""
         now = time.time()
         return {
             "trainer": self.trainer,
@@ -73,7 +73,7 @@ class Heartbeat:
         self._hurried.set()
 
     def stop(self) -> None:
-        """After one last beat."""
+        """Writes one last beat, and ends the thread."""
         self._stopping = True
         self._hurried.set()
         self._thread.join()

@@ -1,4 +1,4 @@
-"""The trainer's side of a run: deltas at a short interval, and snapshots at a long one."""
+"""Sends a model that is being trained to predictors, as frequent deltas and rare snapshots."""
 
 from __future__ import annotations
 
@@ -42,41 +42,72 @@ _CLOSING_SECONDS = 2.0
 
 
 class StreamerStats(NamedTuple):
-    position: Position  # Of the last message that the log accepted.
-    pending_rows: int  # Coalesced, and waiting for the next message.
-    unsent_messages: int
-    messages: int
-    rows: int
-    bytes: int
-    snapshots: int
-    snapshot_age: float  # In seconds.
-    errors: int
+    """What a `Streamer` has sent so far, and what state it is in."""
+
+    position: Position  # The epoch and number of the last delta that the log accepted.
+    pending_rows: int  # Changed rows that wait for the next delta.
+    unsent_messages: int  # Deltas that the log has yet to accept.
+    messages: int  # Deltas sent so far.
+    rows: int  # The rows in those deltas.
+    bytes: int  # Their total size.
+    snapshots: int  # Snapshots written so far.
+    snapshot_age: float  # Seconds since the last one was taken.
+    errors: int  # Faults survived.
     last_error: str | None
-    non_finite: tuple[str, ...]  # Dense parameters for which all is being held back.
+    non_finite: tuple[str, ...]  # Dense parameters with NaN or infinity. They hold everything back.
     gate: str  # "open", "closed" or "paused".
-    gate_reason: str | None
+    gate_reason: str | None  # Why it is not open.
     rolled_back: bool  # Predictors are held on an earlier snapshot, whatever is sent.
 
 
 class Streamer:
     """Keeps the predictors that follow `run` up to date with a model that is being trained.
 
-    It opens a new epoch with a snapshot; call `update` after each step from then on. A step on a
-    model that was split earlier must return its changes, with `deltas.collect(model)`. Under
-    `jax.distributed`, every process makes the same calls at the same steps, and the first appends.
+    It writes a snapshot of the model at once. From then on, call `update` after each step, and it
+    sends the changes as deltas. If the model was split before the streamer was created, the step
+    must return its changes with `deltas.collect(model)`. Under `jax.distributed`, every process
+    makes the same calls at the same steps.
 
     Args:
         run: A folder or URL that trainer and predictors share. A second streamer on it is refused.
-        model, score_fn, example_inputs, per_request, encoding, defaults, retrieval: Those of
-            `publish`.
-        stream: A `redis://` URL or a folder. By default, `run/log`.
+        model: The NNX module, or the Linen variables, that are being trained.
+        score_fn: `score_fn(model, inputs)` scores one request. Only what it needs is streamed.
+        example_inputs: An example of a request's inputs, as for `publish`.
+        per_request: The names of the inputs that have one row, and not one for each candidate.
+        encoding: How raw columns become inputs, as for `publish`.
+        defaults: Values for the inputs that a request may leave out, as for `publish`.
+        retrieval: Lets predictors recommend, as for `publish`.
+        stream: Where deltas go: a `redis://` or `rediss://` URL, or a folder. By default,
+            `run/log`.
         interval: Seconds between deltas.
-        parameter_interval: Seconds between copies of the dense parameters.
-        snapshot_interval: Seconds between snapshots.
+        parameter_interval: Seconds between copies of the dense parameters. It is stretched if
+            they would take over 16 MiB a second.
+        snapshot_interval: Seconds between snapshots, if anything has changed. It is stretched to
+            20 times as long as one takes.
         keep: Keeps only this many snapshots, in place of a history that reaches back a week.
         check: Is given the model before its changes go out, and returns True to let them. After
             False, or a sentence that says why not, predictors keep the last model that passed.
         metrics: Returns figures to store with a snapshot, which `inspect` then lists.
+
+    Example:
+        >>> import numpy as np
+        >>> import jmemlayer as jml
+        >>> from jmemlayer import serving
+        >>> cache, request = jml.MemoryLayer(capacity=64, dim=2), {"item": jml.int64([7, 8])}
+        >>> def score(cache, inputs):
+        ...     return cache.read(inputs["item"]).found
+        >>> step = jml.committing(lambda cache: cache.write(jml.int64([7]), np.ones((1, 2))))
+        >>> with serving.Streamer("run", cache, score, request) as streamer:
+        ...     _ = step(cache)
+        ...     streamer.update(cache)
+        >>> with serving.Predictor.follow("run", warm_up=False) as live:  # In any process.
+        ...     live.predict(request).tolist()
+        [True, False]
+        >>> _ = serving.rollback("run")
+        >>> serving.Predictor.load("run").predict(request).tolist()
+        [False, False]
+        >>> serving.release("run")
+        True
     """
 
     def __init__(
@@ -129,7 +160,7 @@ class Streamer:
             )
         self._interval, self._gate, self._metrics = interval, Gate(check), metrics
         check_interval = min(interval, parameter_interval) if check else None
-        # What passes goes out at once, unless deltas are to be rarer than checks.
+        # A state that passes its check is sent at once, unless `interval` asks for rarer deltas.
         self._cuts_at_checks = check_interval == interval
         self._schedule = Schedule(manifest, check_interval, parameter_interval, snapshot_interval)
         self._totals, self._errors = Totals(), ErrorCount(f"streaming to {self.run}")
@@ -138,7 +169,7 @@ class Streamer:
         self._updated_at, self._finished = time.time(), False
         self._writer: threading.Thread | None = None
         self._model, self._closed = model, False
-        self._module = model  # The last that was given, whose graph a State is merged with.
+        self._module = model  # The last module given. A bare State is merged with its graph.
         with contextlib.ExitStack() as undo:
             self._check_lock = undo.enter_context(lock(self.run))
             self._snapshots = Snapshots(self.run, keep) if processes.is_first() else None
@@ -149,7 +180,7 @@ class Streamer:
             self._capture.warm_up()
             self._graph = nnx.graphdef(model)
             self._open_epoch()
-            with contextlib.suppress(HeldBackError):  # It comes once the model passes.
+            with contextlib.suppress(HeldBackError):  # If so, it is written once one passes.
                 self.snapshot(model)
             if processes.is_first():
                 self._heartbeat = Heartbeat(self.run, self._status, self._errors)
@@ -162,7 +193,10 @@ class Streamer:
         return tuple(self._publisher.manifest.tables)
 
     def update(self, model: Any, changes: Iterable[Record] = (), *, busy: bool = True) -> None:
-        """Call it after each step, and now and then while idle. It never waits for the log.
+        """Shows the streamer the model. Call it after each step, and now and then while idle.
+
+        It runs the check and copies dense parameters or a snapshot when those are due, since the
+        next step will donate their arrays. It never waits for the log.
 
         Args:
             model: The model as it is now; or its `nnx.State`; or a function that returns either,
@@ -189,27 +223,43 @@ class Streamer:
         self._set_paused(False)
 
     def flush(self, model: Any, timeout: float = 10.0) -> bool:
-        """Sends all changes now. Returns whether the log had them within `timeout` seconds.
+        """Sends all changes now, and waits for the log to accept them.
 
-        It is false if they need a snapshot, which `update` or `snapshot` then writes, or while they
-        are held back.
+        Args:
+            model: The model as it is now, in any form that `update` takes.
+            timeout: The most seconds to wait.
+
+        Returns:
+            Whether the log has them. It is false at once while they are held back, or if they need
+            a snapshot, which `update` or `snapshot` then writes.
         """
         self._check_open()
         self._observe(model, audit=self._schedule.may_audit())
         return self._sender.flush(timeout) if self._sender else self._gate.is_open
 
     def snapshot(self, model: Any) -> Location:
-        """Writes a snapshot now, and returns its folder. Raises if it cannot, or may not."""
+        """Writes a snapshot now, and returns its folder.
+
+        Args:
+            model: The model as it is now, in any form that `update` takes.
+
+        Raises:
+            HeldBackError: The model fails its check, or streaming is paused.
+            NonFiniteError: A dense parameter holds NaN or an infinity.
+        """
         self._check_open()
         if self._writer:
             self._writer.join()
         return self._freeze(model)()
 
     def close(self, model: Any = None) -> None:
-        """Publishes the final state, by default that of the last call, and releases the run.
+        """Writes a last snapshot and releases the run. Leaving a `with` block does this.
 
-        If that state is held back, the last snapshot is of the one that predictors have. Like
-        `snapshot`, it raises `NonFiniteError` if the state is not finite.
+        If the model is being held back, that snapshot is of the one that predictors have. Like
+        `snapshot`, it raises if the model is not finite or cannot be written.
+
+        Args:
+            model: The final model. By default, the one that was last given.
         """
         if self._closed:
             return
@@ -231,7 +281,7 @@ class Streamer:
         self._release()
 
     def stats(self) -> StreamerStats:
-        """With several processes, the first has the figures."""
+        """Returns what has been sent so far. With several processes, ask the first."""
         sender, totals, schedule = self._sender, self._totals, self._schedule
         gate, reason = self._gate.state(self._capture.non_finite)
         return StreamerStats(
@@ -283,7 +333,7 @@ class Streamer:
             )
 
     def _observe(self, model: Any, audit: bool, dense: bool = True) -> Any:
-        """Shows the gate and the capture the model as it is now, and returns that as a module."""
+        """Checks the model and records its present state. Returns it as a module."""
         self._model, began = model, time.monotonic()
         if callable(model) and not isinstance(model, nnx.Module):
             model = model()
@@ -297,9 +347,9 @@ class Streamer:
         if passed != passed_before:
             self._announce()
             if self._sender and passed_before:
-                self._sender.cut_now()  # The last good state, before this one is merged into it.
-        dense |= not passed_before  # The capture may have those of a state that failed.
-        # The capture is then broken, which brings a snapshot.
+                self._sender.cut_now()  # Send the last good state before this bad one joins it.
+        dense |= not passed_before  # The captured parameters may be of a state that failed.
+        # A table that changed behind our back marks the capture broken, so a snapshot falls due.
         with contextlib.suppress(TableChangedError):
             self._capture.observe(model, self._publisher.parameters(model) if dense else {}, passed)
         if self._sender and self._cuts_at_checks:
@@ -328,7 +378,7 @@ class Streamer:
             self._writer.start()
 
     def _freeze(self, model: Any) -> Callable[[], Location]:
-        """Takes a snapshot's contents and position. What it returns writes them."""
+        """Copies what a snapshot needs, and returns a function that writes it."""
         started, model = time.monotonic(), self._observe(model, audit=True)
         if not self._gate.is_open:
             raise HeldBackError(f"no snapshot was written: {self._gate.state()[1]}")
@@ -378,7 +428,7 @@ class Streamer:
         return path
 
     def _snapshot_what_is_served(self) -> None:
-        """The log does not last, so the messages after the newest snapshot become one more."""
+        """Saves the state that predictors have: the newest snapshot plus the deltas after it."""
         target = self._next_path()  # Here the other processes also wait for the first one's flush.
         for path in artifact.snapshots(self.run)[::-1]:
             if stream := stream_of(path):
@@ -413,7 +463,7 @@ class Streamer:
 
 
 def locate_log(run: Location, stream: str | Path | None) -> tuple[str | Path, str]:
-    """Where the log is, and how snapshots name that place."""
+    """Returns where the log is, and the name for that place that snapshots may store."""
     if stream is None:
         if not isinstance(run, Path):
             raise ValueError(

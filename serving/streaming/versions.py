@@ -16,14 +16,21 @@ from jmemlayer.storage.paths import Location
 
 
 def rollback(run: str | Location, to: str | int | None = None) -> artifact.Artifact:
-    """Holds all that follow or load `run` on one of its snapshots, until `release`. Returns it.
+    """Puts every predictor of a run on an earlier snapshot, and keeps it there until `release`.
 
-    Raises `ValueError` if there is no such snapshot, and `FormatError` if it is damaged.
+    It works whether or not the trainer is running. `Streamer` has an example.
 
     Args:
         run: A run's folder or URL.
-        to: A snapshot's number; or a version, as a response or `inspect` gives it, which stands for
-            the newest snapshot that is no later. By default, the one before what is being served.
+        to: A snapshot's number; or a version from a response or from `inspect`, to pick the
+            newest snapshot that is no later. By default, the one before what is being served.
+
+    Returns:
+        The snapshot that is now served.
+
+    Raises:
+        ValueError: The run has no such snapshot.
+        FormatError: The snapshot is damaged.
     """
     run = paths.locate(run)
     streams = {path: stream for path in _snapshots(run) if (stream := stream_of(path))}
@@ -40,7 +47,14 @@ def rollback(run: str | Location, to: str | int | None = None) -> artifact.Artif
 
 
 def release(run: str | Location) -> bool:
-    """Ends a `rollback`, so that predictors take up the newest model. False if there was none."""
+    """Ends a `rollback`, so that predictors serve the newest model again.
+
+    Args:
+        run: A run's folder or URL.
+
+    Returns:
+        Whether the run was rolled back.
+    """
     _snapshots(run := paths.locate(run))
     held = _marker(run).exists()
     files.remove(_marker(run))
@@ -65,7 +79,7 @@ def _previous(run: Location, streams: dict[Location, artifact.Stream]) -> Locati
     if held := artifact.held(run):
         earlier = [path for path in earlier if int(path.name) < int(held.name)]
     elif earlier and not (last_word and last_word.position > streams[earlier[-1]].position):
-        earlier.pop()  # No delta has come after it.
+        earlier.pop()  # No delta follows the newest snapshot, so that is what is being served.
     if not earlier:
         raise ValueError(f"{run} keeps no snapshot earlier than the one being served")
     return earlier[-1]
@@ -79,7 +93,7 @@ def _named(run: Location, streams: dict[Location, artifact.Stream], to: str | in
         matches = [path] if path.exists() else []
     else:
         wanted = Position(int(name[1]), int(name[2]))
-        # An epoch that came after it is this run's, whose own snapshots may have been pruned.
+        # An epoch later than any here is not this run's. An earlier one may have been pruned.
         known = any(stream.position.epoch >= wanted.epoch for stream in streams.values())
         matches = [path for path, stream in streams.items() if known and stream.position <= wanted]
     if not matches:
