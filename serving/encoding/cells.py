@@ -11,15 +11,9 @@ type Values = pa.Array | pa.ChunkedArray | np.ndarray | Sequence[Any]
 
 LIST_SEPARATORS = "[,;|]"
 _LIST_PUNCTUATION = " \t[]{}\"'"
-_NUMBER = r"^[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?$"
-# Thousands separators, where the rest of the number shows that they are not decimal marks.
-_GROUPED = {
-    ",": r"^[+-]?[0-9]{1,3}(,[0-9]{3})+\.[0-9]+$",
-    r"\.": r"^[+-]?[0-9]{1,3}(\.[0-9]{3})+,[0-9]+$",
-    r"\pZ": r"^[+-]?[0-9]{1,3}(\pZ[0-9]{3})+([.,][0-9]+)?$",
-}
+_NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _NO_VALUE = pa.array(["", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "[]"])
-_NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+_LONGEST_BLANK = 5
 _TRUTHS = pa.array(["false", "true"])
 _DIGITS = pa.array(["0", "1"])
 # Made once: inferring a Python value's type costs Arrow as much as a kernel on a whole request.
@@ -44,11 +38,14 @@ class CellError(ValueError):
         return error
 
 
-def refuse(bad: np.ndarray, cells: pa.Array, cause: str) -> None:
-    """Raises for the first bad cell, if any. `cause` continues a sentence that its value begins."""
+def refuse(bad: np.ndarray, cells: pa.Array, cause: str, detail: str = "") -> None:
+    """Raises `CellError` for the first `bad` cell, if any.
+
+    The message is the cell's value, then `cause`, then a `detail` that is true of that cell alone.
+    """
     if bad.any():
         rows = np.flatnonzero(bad)
-        error = CellError(f"{shown(cells[rows[0]].as_py())} {cause}", int(rows[0]))
+        error = CellError(f"{shown(cells[rows[0]].as_py())} {cause}{detail}", int(rows[0]))
         error.rows, error.complaint = rows, cause
         raise error
 
@@ -71,6 +68,18 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
     return flags(pc.match_substring_regex(text, pattern))
 
 
+def is_numeric(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def is_float_list(kind: pa.DataType) -> bool:
+    return is_list(kind) and pa.types.is_floating(kind.value_type)
+
+
 def as_arrow(values: Values) -> pa.Array:
     """One flat Arrow array. Python values that share no exact type become text."""
     if isinstance(values, pa.ChunkedArray):
@@ -81,6 +90,10 @@ def as_arrow(values: Values) -> pa.Array:
         return values
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biufM":
         return pa.array(values)
+    if getattr(values, "ndim", 0) == 2:
+        values = np.asarray(values)
+        if values.dtype.kind in "biuf" and values.shape[1]:
+            return pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
     cells = values.tolist() if isinstance(values, np.ndarray) else values
     try:
         return pa.array(cells)
@@ -103,10 +116,10 @@ def as_text(values: Values) -> pa.Array:
     if pa.types.is_floating(cells.type):
         numbers = cells.to_numpy(zero_copy_only=False)
         whole = (np.floor(numbers) == numbers) & (np.abs(numbers.astype(np.float64)) < 2**53)
-        integers = pa.array(np.where(whole, numbers, 0).astype(np.int64))
+        integers = pa.array(numbers[whole].astype(np.int64))
         others = pa.array(numbers, from_pandas=True)
-        return pc.if_else(whole, integers.cast(pa.string()), others.cast(pa.string()))
-    if isinstance(cells, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return pc.replace_with_mask(others.cast(pa.string()), whole, integers.cast(pa.string()))
+    if is_list(cells.type):
         lists = cells.cast(pa.list_(cells.type.value_type))
         offsets = pc.subtract(lists.offsets, lists.offsets[0])
         members = as_text(lists.values[lists.offsets[0].as_py() : lists.offsets[-1].as_py()])
@@ -122,37 +135,49 @@ def as_text(values: Values) -> pa.Array:
 def as_feature_text(values: Values) -> pa.Array:
     """NFKC text in which the usual spellings of "no value" are null, and true is 1 and false 0."""
     text = as_text(values)
-    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+    if not _is_ascii(text):
         text = pc.utf8_normalize(text, "NFKC")
-    lower = pc.ascii_lower(text)
-    text = pc.coalesce(_DIGITS.take(pc.index_in(lower, _TRUTHS)), text)
-    return pc.if_else(pc.is_in(lower, _NO_VALUE), _NULL, text)
+    truths = _DIGITS.take(pc.index_in(_starts(text), _TRUTHS))
+    return without_blanks(pc.coalesce(truths, text))
+
+
+def without_blanks(text: pa.Array) -> pa.Array:
+    """Makes null the cells that stand for no value, such as an empty one, `NaN` or `N/A`."""
+    return pc.if_else(pc.is_in(_starts(text), _NO_VALUE), _NULL, text)
+
+
+def fold_case(text: pa.Array) -> pa.Array:
+    """Lower case, in which `STRASSE` and `Straße` are the same."""
+    if _is_ascii(text):
+        return pc.ascii_lower(text)
+    return pc.replace_substring(pc.replace_substring(pc.utf8_lower(text), "ß", "ss"), "ς", "σ")  # noqa: RUF001
+
+
+def _is_ascii(text: pa.Array) -> bool:
+    return pc.all(pc.string_is_ascii(text), min_count=0).as_py()
+
+
+def _starts(text: pa.Array) -> pa.Array:
+    """Enough of each cell, in lower case, to tell whether it is a word such as `true` or `null`."""
+    return pc.ascii_lower(pc.utf8_slice_codeunits(text, 0, _LONGEST_BLANK + 1))
 
 
 def as_numbers(values: Values) -> np.ndarray:
-    """float64, with NaN where a cell is not a number. A comma is a decimal mark."""
+    """float64, with NaN where a cell is not a plain number such as `-1234.5` or `1e-3`."""
     cells = as_arrow(values)
-    if not any(is_kind(cells.type) for is_kind in _NUMERIC):
+    if not is_numeric(cells.type):
         cells = as_text(cells)
         if not pc.all(pc.ascii_is_decimal(cells)).as_py():
-            cells = _number_text(as_feature_text(cells))
+            cells = as_feature_text(cells)
+            cells = pc.if_else(pc.match_substring_regex(cells, _NUMBER), cells, _NULL)
     return cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
-def _number_text(text: pa.Array) -> pa.Array:
-    plain = matches(text, _NUMBER)
-    if plain.sum() < len(text) - text.null_count:
-        for separator, pattern in _GROUPED.items():
-            if (grouped := matches(text, pattern)).any():
-                text = pc.if_else(grouped, pc.replace_substring_regex(text, separator, ""), text)
-                plain = plain | grouped
-    return pc.if_else(plain, pc.replace_substring(text, ",", "."), _NULL)
-
-
-def split_lists(text: pa.Array) -> tuple[pa.Array, np.ndarray]:
+def split_lists(text: pa.Array, at_spaces: bool = False) -> tuple[pa.Array, np.ndarray]:
     """The members of cells such as `12,39`, `a|b` or `["a", "b"]`, and the row of each."""
-    commas = pc.replace_substring(pc.replace_substring(text, "|", ","), ";", ",")
-    lists = pc.split_pattern(commas, ",")
-    members = pc.utf8_trim(lists.flatten(), _LIST_PUNCTUATION)
+    for separator in "|; " if at_spaces else "|;":
+        text = pc.replace_substring(text, separator, ",")
+    lists = pc.split_pattern(text, ",")
+    members = pc.ascii_trim(lists.flatten(), _LIST_PUNCTUATION)
     kept = filled(members)
     return members.filter(kept), pc.list_parent_indices(lists).to_numpy()[kept]

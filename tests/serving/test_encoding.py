@@ -89,10 +89,18 @@ def test_a_rounded_id_is_refused(values):
     assert caught.value.row == 1
 
 
-def test_numbers_as_people_write_them():
-    written = ["1234.5", "1234,5", "1,234.5", "1.234,5", "1\u00a0234,5", "1.2345E+3"]
-    numbers = as_numbers([*written, "True", "n/a", "1,2,3", None])
-    np.testing.assert_array_equal(numbers, [1234.5] * 6 + [1] + [np.nan] * 3)
+def test_a_request_has_plain_numbers():
+    numbers = as_numbers(["1234.5", " 1.2345E+3", "True", "n/a", "1,5", None])
+    np.testing.assert_array_equal(numbers, [1234.5, 1234.5, 1] + [np.nan] * 3)
+
+
+def test_a_feature_of_version_1_keeps_its_rules():
+    stored = {"name": "price", "kind": "number", "edges": [5, 1234, 1235], "length": 1}
+    old = Feature.from_json(stored)
+    written = ["1234,5", "1,234.5", "1.234,5", "1\u00a0234,5"]
+    assert tokens(old, written) == tokens(old, [1234.5] * 4)
+    assert tokens(old, ["Free"]) != tokens(old, ["free"])
+    assert Feature.from_json(dataclasses.asdict(old)) == old
 
 
 def test_a_list_is_the_same_however_it_is_written():
@@ -107,7 +115,7 @@ def test_a_list_is_the_same_however_it_is_written():
 
 def test_numbers_share_a_token_within_a_bin():
     feature = Feature("price", "number", edges=(0.1, 5.0))
-    low, edge, middle, same, high, text, empty = tokens(feature, [-1, 0.1, 1, "4,5", 1e99, "x", ""])
+    low, edge, middle, same, high, text, empty = tokens(feature, [-1, 0.1, 1, "4.5", 1e99, "x", ""])
     assert low == edge == tokens(feature, np.float32([0.1]))[0]
     assert middle == same == tokens(feature, np.array([3]))[0]
     assert len({*low, *middle, *high, *text}) == 4

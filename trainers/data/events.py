@@ -19,7 +19,7 @@ _ARRAYS = ("time", "user", "item", "spellings", "labels")
 
 @dataclasses.dataclass(frozen=True)
 class Events:
-    """Parsed events. Features stay text, since their encoding is fitted to the whole log."""
+    """Parsed events. A feature stays text, or lists of floats, until its encoding is fitted."""
 
     time: np.ndarray  # int64[n], microseconds since 1970 in UTC
     user: np.ndarray  # int64[n]
@@ -40,14 +40,13 @@ class Events:
     @classmethod
     def joined(cls, parts: Sequence[Events]) -> Events:
         columns = (np.concatenate([getattr(part, name) for part in parts]) for name in _ARRAYS)
-        text = {
-            k: pa.concat_arrays([part.features[k] for part in parts]) for k in parts[0].features
-        }
+        text = {k: joined_cells([part.features[k] for part in parts]) for k in parts[0].features}
         return cls(**dict(zip(_ARRAYS, columns, strict=True)), features=text)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        """The features are one Arrow record batch, as bytes."""
-        text = pa.record_batch(self.features).serialize()
+        """The features are one Arrow record batch of text, as bytes."""
+        features = {name: _as_string(column) for name, column in self.features.items()}
+        text = pa.record_batch(features).serialize()
         columns = {name: getattr(self, name) for name in _ARRAYS}
         return columns | {"features": np.frombuffer(text, np.uint8)}
 
@@ -86,5 +85,26 @@ class EventParser:
             user,
             *self._items.read(records),
             labels=np.stack(labels, axis=1),
-            features={name: cells.as_text(records[name]) for name in features},
+            features={name: _as_cells(records[name]) for name in features},
         )
+
+
+def joined_cells(parts: Sequence[pa.Array]) -> pa.Array:
+    """The parts of a column as one: lists of floats if that is what they all are, or else text."""
+    parts = [_as_cells(part) for part in parts if len(part)] or [pa.array([], pa.string())]
+    if len({part.type for part in parts}) > 1:
+        parts = list(map(_as_string, parts))
+    return pa.concat_arrays(parts)
+
+
+def _as_cells(column: pa.Array) -> pa.Array:
+    """Vectors are left as numbers, which would be slow to write as text and to read back."""
+    if cells.is_float_list(column.type):
+        # A float32 may not hold an ID exactly, so a float64 stays one.
+        is_wide = pa.types.is_float64(column.type.value_type)
+        return column.cast(pa.list_(pa.float64() if is_wide else pa.float32()))
+    return cells.as_text(column)
+
+
+def _as_string(column: pa.Array) -> pa.Array:
+    return column if pa.types.is_string(column.type) else cells.as_text(column)

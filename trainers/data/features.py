@@ -1,7 +1,6 @@
-"""Chooses a column's kind, bins and list length from a sample of its cells."""
+"""Fits a `Feature` to a column: its kind, and then its bins, its length or its scale."""
 
 import dataclasses
-import re
 from collections.abc import Iterable
 from typing import cast
 
@@ -9,20 +8,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from jmemlayer.serving.encoding import cells
+from jmemlayer.serving.encoding import cells, vectors, words
 from jmemlayer.serving.encoding.features import MAX_LIST_LENGTH, Feature, Kind, canonical_name
+from jmemlayer.trainers.data import kinds
+from jmemlayer.trainers.data.numbers import read_numbers
+from jmemlayer.trainers.data.records import Records
 from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.errors import InputError
 
 SAMPLE_ROWS = 100_000
 BINS = 32
-# Every row pays for the longest list, so one that nobody declared is cut short.
-INFERRED_LIST_LENGTH = 16
-_NAMES_CODES = re.compile(r"(?i:(^|[\s_-])(id|tag|genre|code|category)s?$)|[a-z]I[dD]s?$")
-_NAMES_LISTS = re.compile(r"(?i)(^|[\s_-])(ids|tags|genres|codes|categories)$")
+TELLING_CELLS = 1000  # With fewer than these, a followed column may yet prove to be anything.
+TELLING_VECTORS = 32  # The mean of fewer than these is too noisy to subtract.
+MAX_WORDS = 128
+_MIN_WORDS, _EARLY_WORDS, _EARLY_MEMBERS = 8, 32, 16
+_ALWAYS_WHOLE = 64  # No list this short is taken for an outlier.
+_FITTED_ELEMENTS = 2**22  # Of the vectors that a mean is taken from.
 _QUANTITY = r"^(-?\p{Sc}\pZ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(\pZ?[%\p{Sc}]|\pZ\pL{1,5}))$"
 _WHERE = "under [columns] in a --config file"
-TELLING_CELLS = 1000
 _POWERS = 2.0 ** (np.arange(-20, 81) / 2)
 _OPEN_EDGES = tuple(np.concatenate([-_POWERS[::-1], [0], _POWERS]).astype(np.float32).tolist())
 
@@ -43,65 +46,170 @@ def fit_feature(
     Args:
         name: The column's.
         sample: Evenly spaced cells, which decide the kind and the bins.
-        parts: All the cells, which are read only to find the longest list.
+        parts: All the cells, which are read only to find how long its lists are.
         source: If it is followed, a small sample says little of what is to come.
         declared: The kind that the user gave it, if any.
     """
-    text = cells.as_feature_text(sample).drop_null()
-    numbers, place = cells.as_numbers(text), f"{source.path}: column {name!r}"
+    column, place = cells.as_arrow(sample), f"{source.path}: column {name!r}"
+    if declared in (None, "vector"):
+        if length := kinds.vector_length(name, column, bool(declared)):
+            return _fit_vector(name, column, length, place)
+        if declared and not source.followed:
+            raise InputError(f"{place} is set to be a vector {_WHERE}, and is empty")
+        declared = None  # It is fitted again when its first vector comes.
+    text = cells.as_feature_text(column).drop_null()
     early = source.followed and len(text) < TELLING_CELLS
-    codes = _NAMES_CODES.search(name.strip())
-    if declared in ("number", "integer") or not (declared or codes):
-        _refuse_thousands(name, text, source, f", or set its kind {_WHERE}", bool(declared))
-    kind = cast(Kind, declared) if declared else _infer_kind(name, text, numbers, source)
-    if early and not declared and kind != "list":
-        if _NAMES_LISTS.search(name.strip()):
-            kind = "list"
-        elif not codes and not (numbers % 1 > 0).any():
-            kind = "integer"  # It has a token for the value, and a bin if that is a number.
+    if declared == "text" or (not declared and kinds.is_text(name, text)):
+        return _fit_text(name, text, early), []
+
+    spaced = declared in (None, "list", "ids") and kinds.is_spaced_list(text)
+    numbers, is_id = read_numbers(text), declared in ("id", "ids")
+    if declared:
+        kind = cast(Kind, {"id": "category", "ids": "list"}.get(declared, declared))
+    else:
+        kind = "list" if spaced else _infer_kind(name, text, numbers, source, early)
+    if declared in ("number", "integer"):
+        _refuse_thousands(name, text, source, f", or set its kind {_WHERE}", declared=True)
+    some = kinds.spread(text, TELLING_CELLS * 10)
+    values = cells.split_lists(some, spaced)[0] if kind == "list" else text
+    fold_case = not is_id and kinds.ignores_case(name, values, kind == "list")
+    feature = Feature(name, kind, fold_case=fold_case, split_at_spaces=spaced)
 
     if kind == "list":
-        distinct = (cells.as_feature_text(part.unique()) for part in parts)
-        longest = max(map(_longest_list, distinct), default=1)
-        length = min(longest, MAX_LIST_LENGTH if declared else INFERRED_LIST_LENGTH)
-        note = f"{place} has lists of up to {longest:,} members. The first {length} are used."
-        if not declared:
-            note += f' For up to {MAX_LIST_LENGTH}, set it to "list" {_WHERE}.'
-        feature = Feature(name, kind, length=max(length, INFERRED_LIST_LENGTH * early))
-        return feature, [note] if longest > length else []
+        return _fit_list(feature, parts, early, bool(declared), place)
     if kind != "category":
-        return Feature(name, kind, edges=_OPEN_EDGES if early else _edges(numbers)), []
+        return dataclasses.replace(feature, edges=_OPEN_EDGES if early else _edges(numbers)), []
     if not declared and len(text := text.unique()) > BINS and cells.matches(text, _QUANTITY).all():
         advice = f"If {text[0].as_py()!r} is a quantity, drop its unit."
-        return Feature(name, kind), [f"{place} is read as categories. {advice}"]
-    return Feature(name, kind), []
+        return feature, [f"{place} is read as categories. {advice}"]
+    return feature, []
 
 
 def inherit(fitted: Feature, earlier: Iterable[Feature]) -> Feature:
     """An earlier run's feature of the same name, if any, whose tokens must keep their meaning."""
     for old in earlier:
         if canonical_name(old.name) == canonical_name(fitted.name):
-            length = max(old.length, fitted.length) if old.kind == "list" else old.length
+            # Version 1 cut lists at these lengths, and its unfinished runs must resume unchanged.
+            was_cut = old.rules == 1 and old.length in (16, 256)
+            grows = old.kind == fitted.kind == "list" and not was_cut
+            length = max(old.length, fitted.length) if grows else old.length
             return dataclasses.replace(old, name=fitted.name, length=length)
     return fitted
 
 
-def _longest_list(text: pa.Array) -> int:
-    return int(np.bincount(cells.split_lists(text)[1]).max(initial=1))
+def count_lengths(feature: Feature, column: cells.Values) -> np.ndarray:
+    """How many of a list column's cells have each length. The last entry counts all too long."""
+    rows = cells.split_lists(cells.as_feature_text(column), feature.split_at_spaces)[1]
+    lengths = np.minimum(np.bincount(rows), MAX_LIST_LENGTH + 1)
+    return np.bincount(lengths[lengths > 0], minlength=MAX_LIST_LENGTH + 2)
 
 
-def _infer_kind(name: str, text: pa.Array, numbers: np.ndarray, source: Source) -> Kind:
-    numeric = np.isfinite(numbers)
+def list_length(counts: np.ndarray, keep_outliers: bool) -> int:
+    """The room for a list, from the `counts` of its lengths.
+
+    Every row is padded to it, so it leaves out outliers: the longest list, or the longest one in a
+    thousand, if they are several times as long as all the others.
+    """
+    lengths = np.flatnonzero(counts)
+    if not (keep_outliers or (total := counts.sum()) < 100):
+        usual = int(np.searchsorted(np.cumsum(counts), total - max(1, total // 1000)))
+        if len(kept := lengths[lengths <= max(4 * usual, _ALWAYS_WHOLE)]) < len(lengths):
+            lengths = np.append(kept, _EARLY_MEMBERS)
+    return min(int(lengths.max(initial=1)), MAX_LIST_LENGTH)
+
+
+def refuse_wide_vectors(records: Records, names: Iterable[str]) -> None:
+    """Looks at a source's first records, so that the rest need not be read before it is refused."""
+    for name in names:
+        length = kinds.vector_length(name, records[name][:8])
+        _check_width(length, f"{records.file}: column {name!r}")
+
+
+def _check_width(length: int, place: str) -> None:
+    if length > vectors.MAX_VECTOR_LENGTH:
+        raise InputError(
+            f"{place} has vectors of {length:,} numbers, and the limit is"
+            f" {vectors.MAX_VECTOR_LENGTH:,}: shorten them, as with PCA"
+        )
+
+
+def _fit_vector(name: str, column: pa.Array, length: int, place: str) -> tuple[Feature, list[str]]:
+    """One scale serves all the elements, since a pretrained space's distances carry its meaning."""
+    _check_width(length, place)
+    elements, counts = vectors.split_vectors(kinds.spread(column, _FITTED_ELEMENTS // length))
+    numbers = vectors.as_floats(elements)[0][np.repeat(counts == length, counts)]
+    rows = np.ma.masked_invalid(numbers.reshape(-1, length).astype(np.float64))
+    rows = rows[rows.count(axis=1) > 0]
+    notes = []
+    if damaged := int((rows.count(axis=1) < length).sum()):
+        notes.append(
+            f"{place}: {damaged:,} of {len(rows):,} vectors that were sampled have a number that is"
+            " missing or infinite. The column's mean is used in its place."
+        )
+    sizes = np.abs(rows).max(axis=1).filled(0) if len(rows) else np.zeros(0)
+    if sizes.any():  # One huge row would otherwise scale the others to nothing.
+        rows = rows[sizes <= 100 * np.median(sizes[sizes > 0])]
+    center = rows.mean(axis=0).filled(0) if len(rows) >= TELLING_VECTORS else np.zeros(0)
+    deviations = (rows - center if len(center) else rows).compressed()
+    scale = np.sqrt(np.square(deviations).sum() / max(len(deviations), 1))
+    # Six digits keep the manifest small.
+    scale, *means = (float(f"{x:.6g}") for x in (scale if scale > 1e-30 else 1, *center))
+    return Feature(name, "vector", length=length, center=tuple(means), scale=scale), notes
+
+
+def _fit_text(name: str, text: pa.Array, early: bool) -> Feature:
+    """A text's first words say most about it, so the longest in a hundred may be cut."""
+    counts = words.split_words(kinds.spread(text, TELLING_CELLS * 10)).counts
+    usual = int(np.quantile(np.append(counts, 0), 0.99, method="higher"))
+    if early:  # Each change of length rebuilds the model, so there are only two until it settles.
+        usual = _EARLY_WORDS if usual <= _EARLY_WORDS else MAX_WORDS
+    return Feature(name, "text", length=min(max(usual, _MIN_WORDS), MAX_WORDS))
+
+
+def _fit_list(
+    feature: Feature, parts: Iterable[pa.Array], early: bool, declared: bool, place: str
+) -> tuple[Feature, list[str]]:
+    counts = sum((count_lengths(feature, part) for part in parts), count_lengths(feature, []))
+    length = list_length(counts, keep_outliers=declared)
+    if early:
+        length = with_room(length)
+    notes = []
+    if cut := int(counts[length + 1 :].sum()):
+        notes.append(
+            f"{place}: only the first {length:,} members of a list are used, which cuts {cut:,} of"
+            f" {counts.sum():,} lists short."
+        )
+        if length < MAX_LIST_LENGTH:
+            notes[0] += f' For up to {MAX_LIST_LENGTH:,}, set it to "list" {_WHERE}.'
+    return dataclasses.replace(feature, length=length), notes
+
+
+def with_room(length: int) -> int:
+    """A followed list's length grows by doubling, since each change rebuilds the model."""
+    return max(_EARLY_MEMBERS, 2 ** (length - 1).bit_length())
+
+
+def _infer_kind(
+    name: str, text: pa.Array, numbers: np.ndarray, source: Source, early: bool
+) -> Kind:
+    """The kind of a column that holds neither vectors nor text."""
+    numeric, codes = np.isfinite(numbers), bool(kinds.NAMES_CODES.search(name))
     mostly_numbers = numeric.sum() > 0.9 * len(text)
-    codes = bool(_NAMES_CODES.search(name.strip()))
+    if not codes:
+        _refuse_thousands(name, text, source, f", or set its kind {_WHERE}")
     if cells.matches(text, rf"{cells.LIST_SEPARATORS}|^\[.*\]$").any():
         only_a_list = (cells.matches(text, cells.LIST_SEPARATORS) & ~numeric).any()
         if codes or only_a_list or not mostly_numbers or not _decimal_commas(name, text, source):
             return "list"
+    if early and kinds.NAMES_LISTS.search(name):
+        return "list"
+    values = np.unique(numbers[numeric])
+    has_fractions = (values != np.floor(values)).any()
+    if early and not (codes or has_fractions):
+        return "integer"  # It has a token for the value, and a bin if that is a number.
     if codes or not mostly_numbers:
         return "category"
-    values = np.unique(numbers[numeric])
-    if (values != np.floor(values)).any():
+    if has_fractions:
         return "number"
     if len(values) <= BINS:
         return "category"

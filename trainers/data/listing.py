@@ -1,7 +1,8 @@
 """Builds a catalogue from the records that its source holds at the start of a run."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -12,16 +13,27 @@ from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data import validation
 from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined, last_of_each
-from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
+from jmemlayer.trainers.data.events import joined_cells
+from jmemlayer.trainers.data.features import (
+    SAMPLE_ROWS,
+    TELLING_CELLS,
+    fit_feature,
+    inherit,
+    refuse_wide_vectors,
+    sample_stride,
+)
+from jmemlayer.trainers.data.past_records import in_order
 from jmemlayer.trainers.data.records import Records
 from jmemlayer.trainers.data.revising import OpenColumns
 from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError
 
+_SAMPLE_BYTES = 2**26
+
 
 class Listing:
-    """A catalogue's first records, whose IDs and times are checked and whose features are text."""
+    """A catalogue's first records, whose IDs and times are checked before features are fitted."""
 
     def __init__(
         self, source: Source, parser: CatalogueParser, open_columns: OpenColumns | None = None
@@ -30,20 +42,25 @@ class Listing:
         self.source, self._parser = source, parser
         self.notes: list[str] = []
         # A Python source may never end, and a tower cannot be built before its columns show.
-        opening = list(source.opening(math.inf if source.is_files else SAMPLE_ROWS, True))
-        for records in opening:
+        opening: list[Records] = []
+        for records in source.opening(math.inf if source.is_files else SAMPLE_ROWS, True):
             validation.refuse_totals(records, parser.ids.column)
+            if not opening:
+                refuse_wide_vectors(records, records.columns.column_names)
+            opening.append(records)
         good = list(source.sift(opening, lambda records: (records, parser.parse(records))))
         if not (good or source.followed):
             raise InputError(f"{source.path}: has a header and no rows")
         self._records = [records for records, _ in good]
         parsed = joined([parsed for _, parsed in good]) or Catalogue().records()
-        self._rows = last_of_each(parsed["keys"])
-        self._keys = parsed["keys"][self._rows]
-        self._arrival = parsed["arrival"][self._rows]
-        if (repeated := len(parsed["keys"]) - len(self._rows)) and not source.followed:
+        self._keys, rows = np.unique(parsed["keys"], return_inverse=True)
+        # The records that count, in an order that does not depend on the file's.
+        self._kept = last_of_each(in_order(rows, parsed["arrival"]))
+        self._times = parsed["arrival"][self._kept]
+        if (repeated := len(rows) - len(self._kept)) and not source.followed:
             place = f"{source.path}: column {parser.ids.column!r}"
-            self.notes.append(f"{place}: {repeated:,} rows repeat an ID; the last is used.")
+            what = "an ID and its time" if parser.times[0].name else "an ID"
+            self.notes.append(f"{place}: {repeated:,} rows repeat {what}; the last is used.")
 
     def fit(
         self,
@@ -60,21 +77,16 @@ class Listing:
         """
         spelling = {canonical_name(name): name for name in (*self._parser.columns, *served)}
         names = (spelling.get(canonical_name(name), name) for name in self.source.names)
-        rows, features = self._rows[self._arrival <= until], []
+        known, features = self._kept[self._times <= until], []
         for name in names:
             unused = name in self._parser.columns or settings.kind_of(name) == "ignore"
             if unused and name not in served:
                 continue
-            parts = [cells.as_text(records[name]) for records in self._records]
-            text = pa.chunked_array(parts, pa.string()).take(rows)
-            sample, distinct = (
-                text.take(np.arange(0, len(rows), sample_stride(len(rows)))),
-                text.unique(),
-            )
-            empty = cells.as_feature_text(distinct).null_count == len(distinct)
-            if name in served or self.source.followed or not empty:
+            sample = self._sample(name, known)
+            if name in served or self.source.followed or not self._is_empty(name, sample, known):
+                parts = self._cells(name, self._kept)
                 feature, notes = fit_feature(
-                    name, sample, [distinct], self.source, settings.kind_of(name)
+                    name, sample, parts, self.source, settings.kind_of(name)
                 )
                 features.append(inherit(feature, earlier))
                 self.notes += notes
@@ -82,12 +94,31 @@ class Listing:
                     self._open_columns.watch(name, sample)
         return self._tokenized(features)
 
+    def _cells(self, name: str, places: np.ndarray) -> Iterator[pa.Array]:
+        """The column's cells at these `places` among all the records, in the records' order."""
+        places, start = np.sort(places), 0
+        for records in self._records:
+            low, high = np.searchsorted(places, [start, start + len(records)])
+            yield records[name].take(places[low:high] - start)
+            start += len(records)
+
+    def _sample(self, name: str, places: np.ndarray) -> pa.Array:
+        size = sum(records[name].nbytes for records in self._records)
+        # It must not look like the few cells of a source that has only begun.
+        stride = min(size // _SAMPLE_BYTES, len(places) // (4 * TELLING_CELLS))
+        places = places[:: max(sample_stride(len(places)), stride)]
+        return joined_cells(list(self._cells(name, places))).take(np.argsort(np.argsort(places)))
+
+    def _is_empty(self, name: str, sample: pa.Array, places: np.ndarray) -> bool:
+        parts = itertools.chain([sample[:8]], self._cells(name, places))
+        return all(cells.as_feature_text(part).null_count == len(part) for part in parts)
+
     def _tokenized(self, features: Sequence[Feature]) -> Catalogue:
         """A part at a time, since a large catalogue must not be in memory several times over."""
 
         def parse(records: Records) -> Arrays:
             parsed = self._parser.parse(records, features)
-            self._open_columns.note(records, parsed["keys"])
+            self._open_columns.keep(records, parsed["keys"], parsed["arrival"])
             return parsed
 
         # A finite catalogue is in order of key, so that the order of its file has no effect.

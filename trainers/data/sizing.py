@@ -7,10 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from jmemlayer.serving.encoding.features import Feature
 from jmemlayer.serving.encoding.spelling import WORD_BYTES
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.event_log import EventLog
+from jmemlayer.trainers.data.numbers import as_requested
 from jmemlayer.trainers.data.schema import USUAL_ID_BYTES, Capacities, Schema
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import located
@@ -47,15 +49,17 @@ def count(
     """Of the events of `log`, and of the rows of the catalogues that have arrived by `until`."""
     served = towers = 0
     for feature in schema.event_features:
+        if feature.kind == "vector":
+            served += _vector_rows(feature)
+            continue
         for cells in log.distinct_cells(feature.name):
             with located(data.events, feature.name):
                 # A followed log's bad cells are set aside later, so they must not raise here.
-                served += len(cells) if data.follow else _distinct(*feature.tokenize(cells))
+                served += len(cells) if data.follow else _distinct_tokens(feature, cells)
     for catalogue, names in ((items, schema.item_served), (users, schema.user_served)):
         for feature in catalogue.features:
-            tokens = _distinct(
-                *catalogue.tokens(feature, np.flatnonzero(catalogue.arrival <= until))
-            )
+            is_vector = feature.kind == "vector"
+            tokens = _vector_rows(feature) if is_vector else catalogue.count_tokens(feature, until)
             served, towers = served + tokens * (feature.name in names), towers + tokens
     item_ids = _count_ids(log.distinct_items(), items, until)
     towers += 0 if items.features else item_ids.total
@@ -94,5 +98,11 @@ def _count_ids(seen: Iterable[np.ndarray], catalogue: Catalogue, until: int) -> 
     return IdCount(int(listed.sum()), *np.sum([(0, 0), *parts], axis=0).tolist())
 
 
-def _distinct(ids: np.ndarray, weights: np.ndarray) -> int:
-    return pc.count_distinct(pa.array(ids[weights > 0])).as_py()
+def _distinct_tokens(feature: Feature, cells: pa.Array) -> int:
+    tokens = feature.members(as_requested(feature, cells)).tokens
+    return pc.count_distinct(pa.array(tokens)).as_py()
+
+
+def _vector_rows(feature: Feature) -> int:
+    """`embed_columns` keeps a row for each element, and a model may look up the token too."""
+    return feature.length + 1
