@@ -1,5 +1,6 @@
 """A column's cells as text, numbers or lists, whatever container or type they came in."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ _NUMBER = r"^[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?$"
 _NO_VALUE = pa.array(["", "nan", "null", "none", "na", "n/a", "#n/a", "<na>", "\\n", "[]"])
 _LONGEST_BLANK = 5
 _TRUTHS = pa.array(["false", "true"])
+_SPECIAL = frozenset(_NO_VALUE.to_pylist() + _TRUTHS.to_pylist())
+_PLAIN = re.compile(r"[\w.:/@-]+", re.ASCII)
 _DIGITS = pa.array(["0", "1"])
 # Made once: inferring a Python value's type costs Arrow as much as a kernel on a whole request.
 _EMPTY, _NULL = pa.scalar(""), pa.scalar(None, pa.string())
@@ -80,6 +83,10 @@ def is_float_list(kind: pa.DataType) -> bool:
     return is_list(kind) and pa.types.is_floating(kind.value_type)
 
 
+def list_lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy()
+
+
 def as_arrow(values: Values) -> pa.Array:
     """One flat Arrow array. Python values that share no exact type become text."""
     if isinstance(values, pa.ChunkedArray):
@@ -99,6 +106,13 @@ def as_arrow(values: Values) -> pa.Array:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError):
         return pa.array([_spell(cell) for cell in cells], pa.string())
+
+
+def as_strings(values: Values) -> list[str] | None:
+    """The cells, if they are all Python strings, as those of a request usually are."""
+    if isinstance(values, np.ndarray) and values.dtype.kind in "OUT":
+        values = values.tolist()
+    return values if isinstance(values, list) and set(map(type, values)) == {str} else None
 
 
 def _spell(cell: Any) -> str | None:
@@ -139,6 +153,11 @@ def as_feature_text(values: Values) -> pa.Array:
         text = pc.utf8_normalize(text, "NFKC")
     truths = _DIGITS.take(pc.index_in(_starts(text), _TRUTHS))
     return without_blanks(pc.coalesce(truths, text))
+
+
+def are_plain(strings: list[str]) -> bool:
+    """Whether each is one ASCII word that neither `as_feature_text` nor `split_lists` changes."""
+    return all(map(_PLAIN.fullmatch, strings)) and _SPECIAL.isdisjoint(map(str.lower, strings))
 
 
 def without_blanks(text: pa.Array) -> pa.Array:

@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 import jmemlayer as jml
 from jmemlayer.serving.encoding import cells, times
 from jmemlayer.serving.encoding.cells import CellError, Values
+from jmemlayer.serving.encoding.memo import Memo
 from jmemlayer.serving.encoding.ragged import Ragged
 from jmemlayer.serving.encoding.spreadsheets import plain_numbers
 from jmemlayer.serving.encoding.vectors import MAX_VECTOR_LENGTH, read_vectors
@@ -27,6 +28,7 @@ from jmemlayer.serving.id_rules import hash_text, parse_ids, required_ids, user_
 
 FORMAT_VERSION = 2
 MAX_LIST_LENGTH = 1024
+_REQUEST_ROWS = 8192  # A longer column is no request, and is not worth remembering.
 _LARGEST_ELEMENT = 100  # Of a scaled vector, so that one damaged row cannot derail training.
 
 Kind = Literal["category", "number", "integer", "list", "text", "vector"]
@@ -152,8 +154,12 @@ class Feature:
 
     def _distinct_members(self, values: Values) -> tuple[Ragged, np.ndarray | None]:
         """Text repeats, so each distinct cell is read once. Also returns which each row has."""
+        is_short = self.kind in ("category", "list") and len(values) <= _REQUEST_ROWS
+        strings = cells.as_strings(values) if is_short else None
+        if strings and (remembered := self._memo.members(strings)):
+            return remembered.first(MAX_LIST_LENGTH), None
         column = cells.as_arrow(values)
-        if self.kind != "text" and pa.types.is_integer(column.type):
+        if self._takes_as_it_is(column):
             return self._members(column), None
         distinct = pc.dictionary_encode(cells.as_text(column), null_encoding="encode")
         rows, text = distinct.indices.to_numpy(), cells.as_feature_text(distinct.dictionary)
@@ -164,6 +170,14 @@ class Feature:
         except CellError as error:
             raise error.at(np.flatnonzero(np.isin(rows, error.rows))) from None
 
+    def _takes_as_it_is(self, column: pa.Array) -> bool:
+        """Whether the cells are numbers that have the same tokens without being written as text."""
+        if self.kind == "number" and pa.types.is_floating(column.type):
+            return not np.isinf(column.to_numpy(zero_copy_only=False)).any()
+        if self.kind == "list" and cells.is_list(column.type):
+            return pa.types.is_integer(column.type.value_type)
+        return self.kind != "text" and pa.types.is_integer(column.type)
+
     def _members(self, column: pa.Array) -> Ragged:
         if self.kind == "text":
             keys, counts = split_words(column).first(MAX_LIST_LENGTH)
@@ -171,7 +185,9 @@ class Feature:
         if self.kind in ("number", "integer"):
             return self._values_and_bins(column)
         members, rows = column, np.arange(len(column))
-        if self.kind == "list" and not pa.types.is_integer(column.type):
+        if cells.is_list(column.type):
+            members, rows = column.flatten(), np.repeat(rows, cells.list_lengths(column))
+        elif self.kind == "list" and not pa.types.is_integer(column.type):
             members, rows = cells.split_lists(column, self.split_at_spaces)
         return Ragged.from_rows(*self._tokens(members, rows), len(column)).first(MAX_LIST_LENGTH)
 
@@ -208,6 +224,14 @@ class Feature:
         scaled[~known] = 0  # A missing element is taken to be average.
         present = known.any(axis=1, keepdims=True)
         return {"ids": present * self.salt, "weights": present.astype("f4"), "values": scaled}
+
+    @functools.cached_property
+    def _memo(self) -> Memo:
+        def read_plain(words: list[str]) -> np.ndarray:
+            folded = list(map(str.lower, words)) if self.fold_case else words
+            return parse_ids(folded).keys ^ self.salt
+
+        return Memo(self.members, read_plain, ",;|" if self.kind == "list" else "")
 
     @functools.cached_property
     def _bin_salt(self) -> np.int64:

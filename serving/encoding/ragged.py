@@ -47,6 +47,8 @@ class Ragged(NamedTuple):
     def padded(self, width: int) -> tuple[np.ndarray, np.ndarray]:
         """Each list's first `width` tokens and then zeros, with equal weights that sum to 1."""
         tokens, counts = self.first(width)
+        if width == 1 and len(tokens) == len(counts):
+            return tokens[:, None], np.ones((len(counts), 1), np.float32)
         places = spans(np.arange(len(counts)) * width, counts)
         ids = np.zeros((len(counts), width), np.int64)
         weights = np.zeros((len(counts), width), np.float32)

@@ -50,7 +50,7 @@ def split_vectors(column: pa.Array) -> tuple[pa.Array, np.ndarray]:
         if not pc.all(has_commas := pc.match_substring(text, ","), min_count=0).as_py():
             spaced = pc.replace_substring(pc.replace_substring(text, "|", " "), ";", " ")
             column = pc.if_else(has_commas, column, pc.ascii_split_whitespace(spaced))
-    return column.flatten(), pc.list_value_length(column).fill_null(0).to_numpy()
+    return column.flatten(), cells.list_lengths(column)
 
 
 def as_floats(elements: pa.Array) -> tuple[np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jmemlayer.serving.encoding import memo
 from jmemlayer.serving.encoding.cells import CellError, as_numbers
 from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.serving.id_rules import parse_ids
@@ -22,6 +23,13 @@ ENCODING = Encoding(
     context=(Feature("tab"), Feature("price", "number", edges=(0.1, 5.0))),
     always_on=(Feature("tags", "list", length=3),),
     labels=("click",),
+)
+
+
+REMEMBERING = (
+    Feature("city", fold_case=True),
+    Feature("tags", "list", length=3),
+    Feature("seen", "list", length=3, split_at_spaces=True),
 )
 
 
@@ -120,6 +128,37 @@ def test_numbers_share_a_token_within_a_bin():
     assert middle == same == tokens(feature, np.array([3]))[0]
     assert len({*low, *middle, *high, *text}) == 4
     assert empty == []
+
+
+AWKWARD = [*'aB7 ,|;\n\0[]"ß，', "null", "True", "0", ".0", "-", "E+2", "e+18", "sku"]  # noqa: RUF001
+AWKWARD_CELLS = st.lists(st.lists(st.sampled_from(AWKWARD), max_size=4).map("".join), max_size=4)
+
+
+def outcome(read, values):
+    try:
+        return [np.asarray(part).tolist() for part in read(values)]
+    except CellError as error:
+        return error.row, error.cause
+
+
+@settings(derandomize=True, max_examples=120, deadline=None)
+@given(AWKWARD_CELLS)
+def test_a_request_is_read_as_a_file_is(texts):
+    """Python strings take shortcuts, and the null keeps the Arrow column from taking any."""
+    column = pa.array([*texts, None], pa.string())
+    readers = [lambda values: parse_ids(values)[:3], *(f.tokenize for f in REMEMBERING)]
+    for read in readers:
+        expected = outcome(lambda values, read=read: [x[:-1] for x in read(values)], column)
+        assert outcome(read, texts) == outcome(read, column[:-1]) == expected
+
+
+def test_remembered_values_are_bounded(monkeypatch):
+    monkeypatch.setattr(memo, "_MOST_ENTRIES", 20)
+    feature = Feature("tags", "list", length=2)
+    for start in range(0, 100, 5):
+        texts = [f"a{i}|b{i}" for i in range(start, start + 10)]
+        assert tokens(feature, texts) == tokens(feature, pa.array(texts))
+        assert len(feature._memo._tokens) <= 40
 
 
 def test_tokens_differ_between_columns_and_not_between_spellings():
