@@ -59,10 +59,11 @@ def vector_length(name: str, sample: pa.Array, declared: bool = False) -> int:
         return length
     alike, has_fractions = _share(counts == length), bool((numbers % 1).any())
     if length < 8:  # Short lists, such as of sizes, may have one length by chance.
-        return length * (has_fractions and alike > 0.95 and len(counts) >= 8)
+        return length if has_fractions and alike > 0.95 and len(counts) >= 8 else 0
     # Whole numbers may be quantised or multi-hot. IDs are not, even if they are padded with -1.
     is_quantised = _share(numbers < -1) > 0.1 and np.abs(numbers).max() < 2**15
-    return length * (alike >= 0.5 and (has_fractions or is_quantised or set(numbers) == {0, 1}))
+    is_multi_hot = np.array_equal(np.unique(numbers), [0, 1])
+    return length if alike >= 0.5 and (has_fractions or is_quantised or is_multi_hot) else 0
 
 
 def is_text(name: str, text: pa.Array) -> bool:
@@ -98,7 +99,8 @@ def is_spaced_list(text: pa.Array) -> bool:
         return False
     members, rows = cells.split_lists(some, at_spaces=True)
     # Fewer may be a code or a number with its digits in groups.
-    return np.bincount(rows).max(initial=0) > 4 and _share(cells.matches(members, "[0-9]")) > 0.9
+    longest = int(np.bincount(rows).max(initial=0))
+    return longest > 4 and _share(cells.matches(members, "[0-9]")) > 0.9
 
 
 def ignores_case(name: str, values: pa.Array, is_list: bool) -> bool:
