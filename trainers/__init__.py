@@ -9,11 +9,14 @@ if TYPE_CHECKING:
     from jmemlayer.trainers.config import Settings as Settings
     from jmemlayer.trainers.data.schema import Schema as Schema
     from jmemlayer.trainers.online.interface import ModelError as ModelError
+    from jmemlayer.trainers.online.model import HALF_LIVES as HALF_LIVES
+    from jmemlayer.trainers.online.model import Activity as Activity
     from jmemlayer.trainers.online.model import Model as Model
     from jmemlayer.trainers.online.model import Setup as Setup
     from jmemlayer.trainers.online.model import Side as Side
     from jmemlayer.trainers.online.pool import Pool as Pool
     from jmemlayer.trainers.online.tokens import as_item_ids as as_item_ids
     from jmemlayer.trainers.online.tokens import embed_columns as embed_columns
+    from jmemlayer.trainers.online.tokens import id_salt as id_salt
 
 __all__, __getattr__, __dir__ = lazy.exports(__name__)

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from jmemlayer.deltas import logs
+from jmemlayer.jax_internals import program_cache
 from jmemlayer.serving.artifacts import artifact
 from jmemlayer.serving.streaming import streamer
 from jmemlayer.storage import folders, paths, processes
@@ -61,6 +62,7 @@ def quiet(stage: str, done: int, total: int | None) -> None:
     """A `Progress` that shows nothing."""
 
 
+@program_cache.enabled()
 def train(
     data: Data,
     settings: Settings,
@@ -121,6 +123,7 @@ def train(
             log.clock.now,
             growing=data.follow and data.items is not None,
             share=cluster.share_of(mesh),
+            settings=settings,
         )
         tally, notes = Tally(schema.encoding.labels, start=(log.total or 0) // 2), []
         if saved:
@@ -231,7 +234,7 @@ def _starting_point(path: str | paths.Location, data: Data) -> Checkpoint:
         found = next(filter(None, map(Checkpoint.newest, folder.checkpoint_folders)), None)
     if found is None:
         raise InputError(f"{run}: holds no checkpoint. --from takes the --out of an earlier train")
-    before, now = found.schema.encoding.labels, tuple(label.name for label in data.labels)
+    before, now = found.schema.encoding.labels, data.outputs
     if before != now:
         raise InputError(f"{run} has the labels {list(before)}, and --from needs the same in order")
     return found

@@ -15,6 +15,7 @@ from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data import sizing, validation
 from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined
+from jmemlayer.trainers.data.crossing import with_history
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.events import EventParser, Events
 from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
@@ -28,6 +29,7 @@ from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError, located
 
 _RATE_EVENTS = 4096
+_RATE_OF_ANY_ITEM = 0.002  # With positives only: the chance that an event is with a given item.
 _TELLING_LABELS = 100  # A followed label may be true for fewer events than these by chance.
 
 
@@ -155,6 +157,7 @@ class Reader:
         # The starting rates come from the first half only, which the metrics leave out.
         labels = log.read(0, min(half, _RATE_EVENTS)).labels
         rates = tuple(((labels.sum(axis=0) + 0.5) / (len(labels) + 1)).tolist())
+        rates = rates if data.labels else (_RATE_OF_ANY_ITEM,)
         encoding, unsized = _encoding(data, features, of_items), Capacities(0, 0, 0, 0)
         if _takes_time(data, earlier):
             end = None if data.follow else log.horizon
@@ -178,6 +181,7 @@ class Reader:
         schema = dataclasses.replace(
             schema, capacities=sizes, id_bytes=id_bytes, positives_only=not data.labels
         )
+        schema = with_history(schema, settings, earlier)
         return Dataset(schema, item_rows, user_rows, tuple(notes))
 
     def read_users(self, served: Sequence[str], earlier: Sequence[Feature]) -> Catalogue:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import msgspec
 
@@ -20,6 +20,7 @@ class Capacities:
     user_memory: int  # 0 where users have no features.
     embeddings: int  # For the IDs of users and items, and the context and always-on tokens.
     tower_embeddings: int  # For the tokens of the catalogues.
+    users: int = 0  # For the users' activity.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Schema:
         user_features, user_served: The same for users. With no features there is no user tower.
         id_bytes: The room for the text of an item's ID, with which it is recommended.
         positives_only: Whether the log has no labels, so that every event is a positive.
+        history: How many of the items that a user engaged with are kept for them.
+        crossed: The item columns, such as the author, that a history keeps beside each item.
     """
 
     encoding: Encoding
@@ -47,6 +50,8 @@ class Schema:
     user_served: tuple[str, ...] = ()
     id_bytes: int = 0
     positives_only: bool = False
+    history: int = 0
+    crossed: tuple[str, ...] = ()
 
     @property
     def event_features(self) -> tuple[Feature, ...]:
@@ -55,7 +60,7 @@ class Schema:
         return tuple(feature for feature in self.encoding.features if feature.name not in listed)
 
     def with_features(self, of_events: Sequence[Feature], of_items: Sequence[Feature]) -> Self:
-        """With these features in place of those of the same names."""
+        """Internal: a copy with these features in place of those of the same names."""
 
         def swapped(old: Sequence[Feature], new: Sequence[Feature]) -> tuple[Feature, ...]:
             by_name = {feature.name: feature for feature in new}
@@ -72,17 +77,19 @@ class Schema:
         )
 
     def with_capacities(self, capacity: int | None, embedding_capacity: int | None) -> Self:
-        """With the capacities that the user has set, in place of those that were fitted."""
+        """Internal: a copy with the capacities that the user has set, in place of fitted ones."""
         given = {"item_memory": capacity}
         given |= dict.fromkeys(("embeddings", "tower_embeddings"), embedding_capacity)
         sizes = dataclasses.replace(self.capacities, **{k: v for k, v in given.items() if v})
         return dataclasses.replace(self, capacities=sizes)
 
     def to_json(self) -> dict[str, Any]:
+        """Internal: what a checkpoint stores."""
         return dataclasses.asdict(self) | {"encoding": self.encoding.to_json()}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Internal: reads what `to_json` gave, in this release or an earlier one."""
         schema = cls(
             Encoding.from_json(stored["encoding"]),
             tuple(map(Feature.from_json, stored["item_features"])),
@@ -94,6 +101,8 @@ class Schema:
             msgspec.convert(stored.get("user_served", ()), tuple[str, ...]),
             stored.get("id_bytes", USUAL_ID_BYTES),  # Versions 1 and 2 lack it.
             msgspec.convert(stored.get("positives_only", False), bool),
+            msgspec.convert(stored.get("history", 0), Annotated[int, msgspec.Meta(ge=0, le=256)]),
+            msgspec.convert(stored.get("crossed", ()), tuple[str, ...]),
         )
         check_id_bytes(schema.id_bytes)
         if sum(0 < rate < 1 for rate in schema.rates) != len(schema.encoding.labels):

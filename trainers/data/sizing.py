@@ -78,6 +78,7 @@ def capacities(counts: Counts, settings: Settings, user_tower: bool, followed: b
         user_memory=slots(users) if user_tower else 0,
         embeddings=settings.embedding_capacity or slots(users + served),
         tower_embeddings=settings.embedding_capacity or slots(room(counts.tower_tokens)),
+        users=slots(users),
     )
 
 

@@ -1,57 +1,88 @@
-"""The arrays that training steps take: events, beside their turn of the pools."""
+"""Lays events out over training steps, beside their turns of the pools."""
 
+import dataclasses
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
+import pyarrow as pa
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding.features import Tokens
+from jmemlayer.serving.encoding.features import Tokens, as_tokens
+from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.online.activity import Seen
 from jmemlayer.trainers.online.cluster import Share
 from jmemlayer.trainers.online.index import IndexBatch
 from jmemlayer.trainers.online.index_batches import index_batch
 from jmemlayer.trainers.online.pool import Pool
+from jmemlayer.trainers.online.remembering import Happenings
+from jmemlayer.trainers.online.state import prefixed, under
+from jmemlayer.trainers.online.step_arrays import Candidates, StepBatch, TowerBatch
+from jmemlayer.trainers.online.track_record import Circumstances
 
+if TYPE_CHECKING:
+    from jmemlayer.trainers.online.negatives import Draws
+
+BRIEF_EVENTS, BRIEF_TURN = 4, 32  # The small shape, for a step that has only a few events.
 # A new item counts as used, so that it can enter a full cache, and may evict an item that is. To
 # keep a flood of them from emptying it, each spends a credit that this many events earn.
 _EVENTS_PER_CREDIT = 4
 _SLOTS_PER_CREDIT = 4  # Bounds the credit that can be saved up.
 
 
-class TowerBatch(NamedTuple):
-    """Items or users for a tower to compute and cache."""
-
-    ids: jml.Int64  # [n]
-    tokens: Tokens  # [n, width]
-    mask: Any  # bool[n]
-    pool: Any  # bool[n]. A row of the pool's cycle never evicts one that events use.
-
-
-class StepBatch(NamedTuple):
-    """One training step. In `items` and `users`, the events' rows come first, then the pool's."""
-
-    inputs: dict[str, Any]  # As `Encoding.encode` returns them.
-    labels: Any  # bool[batch, labels]
-    mask: Any  # bool[batch], false for padding
-    items: TowerBatch
-    users: TowerBatch | None  # None where users have no features.
-
-
 class Steps(NamedTuple):
-    batches: StepBatch  # Stacked; only this process's share.
+    """The steps of one call to the device, and the work that goes with them."""
+
+    batches: StepBatch  # Stacked, and only this process's share. It lacks the activity records.
+    places: np.ndarray  # The event in each place of `batches`, or -1.
+    happenings: Happenings
+    scored: Events  # The pairs that `batches.inputs` holds, with their labels.
+    draws: Draws | None
     indexed: IndexBatch  # The items that they cache, to index afterwards.
     retired: np.ndarray  # The keys of items to delete afterwards.
     with_events: int  # The steps that have any.
     pool_rows: np.ndarray  # For each step that is not padding, the items that the pool gave.
 
+    @property
+    def written(self) -> np.ndarray:
+        """The keys of the items whose rows are cached."""
+        return np.asarray(self.batches.items.ids)[self.batches.items.mask]
+
+    def completed(self, seen: Seen) -> tuple[StepBatch, Circumstances]:
+        """`batches` with the records that `happenings` gave, and what the gate keeps of them."""
+        of_items, offsets = seen.item[:, 0], np.zeros(len(self.scored), np.float32)
+        candidates = self.batches.candidates
+        if candidates and self.draws:
+            asked = np.arange(len(self.scored)), 1 - self.scored.labels[:, 0]
+            of_items, offsets = seen.item[asked], self.draws.log_chances[asked]
+            records = jml.int64(_flattened(_placed(seen.item, self.places)))
+            candidates = candidates._replace(records=records)
+        placed = Seen(*(jml.int64(_placed(x, self.places)) for x in (of_items, seen.user)))
+        batches = self.batches._replace(seen=placed, candidates=candidates)
+        return batches, Circumstances(of_items, seen.user, offsets)
+
+
+class _Turns(NamedTuple):
+    """What the pools give to each step. Rows of -1 are padding."""
+
+    items: np.ndarray
+    background: np.ndarray  # Those of `items` that are only being refreshed.
+    users: np.ndarray
+    times: np.ndarray  # [steps, 1]
+
+    @classmethod
+    def empty(cls, steps: int, items: int, users: int) -> _Turns:
+        rows = (np.full((steps, size), -1) for size in (items, items, users))
+        return cls(*rows, times=np.zeros((steps, 1), np.int64))
+
 
 class Batcher:
-    """Lays events out over steps, each with its turn of the pools. The time is the events' own.
+    """Turns events into the arrays of training steps, each with its turn of the pools.
 
     Args:
         schema, items, users: Of the data.
@@ -60,6 +91,7 @@ class Batcher:
         growing: Gives the items' turn the size of a batch, however few items there are yet.
         pooled: If false, only an event caches its item.
         share: The part of each step that this process loads.
+        settings: They say how negatives are sampled, for a log with positives only.
     """
 
     def __init__(
@@ -73,65 +105,113 @@ class Batcher:
         growing: bool = False,
         pooled: bool = True,
         share: Share = Share(),  # noqa: B008 - it is immutable
+        settings: Settings = Settings(),  # noqa: B008 - so is this
     ) -> None:
         self.schema, self.items, self.users = schema, items, users
-        self.batch_size, self._share = batch_size, share
+        self.batch_size, self._share, self._pooled = batch_size, share, pooled
         arrival = items.arrival if pooled else np.full(len(items), NEVER)
         self.pool = Pool(arrival, items.retirement, start)
         self._user_pool = Pool(users.arrival if schema.user_features else ())
         turn = batch_size if growing else min(len(items), batch_size)
-        self._turn_sizes = turn, turn, min(self._user_pool.size, batch_size)
+        self._turn_sizes = turn * pooled, min(self._user_pool.size, batch_size)
         self.met_listed_item: bool | None = None  # Among the events; None until there is one.
         credits = schema.capacities.item_memory // _SLOTS_PER_CREDIT
         self._credit = self._max_credit = _EVENTS_PER_CREDIT * credits
+        self._sampler = None
+        if schema.positives_only:
+            from jmemlayer.trainers.online.negatives import NegativeSampler  # It loads Numba.
 
-    def stack(self, events: Events, steps: int, pooled: int = 1) -> Steps:
-        """A step with no events is all padding, unless it is among the first `pooled` ones.
+            self._sampler = NegativeSampler(items, settings.negatives, settings.seed)
 
-        A step's time is that of its first event, so no item is cached before it exists.
+    def advance(self, now: int, records: Mapping[str, np.ndarray] = {}) -> np.ndarray:
+        """Lets time pass, and takes new records of items. Returns the rows that those change."""
+        items, before = self.items, self.pool.now
+        self.pool.advance(now)
+        rows = items.update(dict(records))
+        if self._sampler and len(rows):
+            self._sampler.expect(rows)
+        revised = items.changes(before, now)[1]  # Their cached rows are of an older record.
+        if self._pooled and (len(rows) or len(revised)):
+            due = np.concatenate([rows, np.setdiff1d(revised, rows)])
+            self.pool.schedule(due, items.arrival[due], items.retirement[due])
+        return rows
+
+    def stack(
+        self, events: Events, steps: int, pooled: int = 1, live: bool = False, brief: bool = False
+    ) -> Steps:
+        """Lays out `steps` steps.
+
+        Args:
+            events: They fill the first steps.
+            steps: How many to make.
+            pooled: A step with no events is all padding, unless it is among these first ones.
+            live: Whether the steps happen at the time of the last `advance`. Otherwise each is at
+                the time of its first event, so that no item is cached before it exists.
+            brief: Gives the steps the small shape.
         """
-        places = np.arange(steps * self.batch_size).reshape(steps, -1)
+        size = min(BRIEF_EVENTS, self.batch_size) if brief else self.batch_size
+        places = np.arange(steps * size).reshape(steps, -1)
         places[places >= len(events)] = -1
-        if len(events) and not self.met_listed_item:
-            self.met_listed_item = bool(
-                len(self.items) and (self.items.rows_of(events.item) >= 0).any()
-            )
-        with_events = -(-len(events) // self.batch_size)
+        with_events = -(-len(events) // size)
         pooled = max(pooled, with_events)
-        item_rows, background, user_rows, retired = self._turns(events, places, pooled)
-        pool_rows = (item_rows >= 0).sum(axis=1)[:pooled]
-        batches = self._lay_out(events, places, item_rows, background, user_rows)
-        rows, refreshed = item_rows[item_rows >= 0], background[item_rows >= 0] >= 0
-        indexed = index_batch(self.schema, self.items, rows, refreshed, events, self.pool.now)
-        return Steps(batches, indexed, self._retired_keys(retired, events), with_events, pool_rows)
+        turns = _Turns.empty(steps, *(min(n, BRIEF_TURN) if brief else n for n in self._turn_sizes))
+        retired = self._take_turns(turns, events, places[:pooled], live)
+        draws = self._sampler and self._sampler.draw(events)
+        keys = draws.keys if draws else events.item[:, None]
+        rows = self.items.rows_of(keys.ravel()).reshape(keys.shape)
+        if len(events) and not self.met_listed_item:
+            self.met_listed_item = bool((rows[:, 0] >= 0).any())
+        if draws:
+            draws.exists[:, 1:] &= ~self.items.has_retired(rows, events.time[:, None])[:, 1:]
 
-    def to_index(self, swept: TowerBatch) -> IndexBatch:
-        """The items of a batch that `sweep` gave."""
-        rows = self.items.rows_of(np.asarray(swept.ids)[swept.mask])
-        pool, events = np.ones(len(rows), bool), self._no_events()
-        return index_batch(self.schema, self.items, rows, pool, events, self.pool.now)
+        scored = _contests(self.schema, events, draws) if draws else events
+        places = self._share.of(places)
+        batches = self._lay_out(events, scored, rows[:, 0], places, turns)
+        if draws:
+            batches = batches._replace(candidates=self._candidates(events, draws, rows, places))
+        given, now = turns.items >= 0, self.pool.now
+        pool = turns.items[given], turns.background[given] >= 0
+        return Steps(
+            batches,
+            places,
+            Happenings(self.schema, self.items, events, keys, rows, *pool, now),
+            scored,
+            draws,
+            index_batch(self.schema, self.items, *pool, events, now),
+            self._retired_keys(retired, rows[:, 0]),
+            with_events,
+            given.sum(axis=1)[:pooled],
+        )
+
+    def dummy(self) -> Steps:
+        """One step that is all padding. It changes nothing, and so serves to compile the step."""
+        return self.stack(self._no_events(), 1, pooled=0)
+
+    def after_sweep(self, swept: TowerBatch, at: int) -> tuple[Happenings, IndexBatch]:
+        """What to record and to index for a batch of items that `sweep` gave `at` a time."""
+        rows, events = self.items.rows_of(np.asarray(swept.ids)[swept.mask]), self._no_events()
+        pool, nothing, now = (rows, np.ones(len(rows), bool)), np.zeros((0, 1), int), self.pool.now
+        return (
+            Happenings(self.schema, self.items, events, nothing, nothing, *pool, at),
+            index_batch(self.schema, self.items, *pool, events, now, at),
+        )
 
     def requests(self, events: Events) -> dict[str, Any]:
         """The inputs with which `events` would be served, a row for each."""
         schema, encoding = self.schema, self.schema.encoding
-        columns = {feature.name: events.features[feature.name] for feature in schema.event_features}
-        inputs = encoding.encode(columns | {encoding.user: events.user, encoding.item: events.item})
+        inputs = {encoding.user: jml.int64(events.user), encoding.item: jml.int64(events.item)}
+        if encoding.time:
+            inputs[encoding.time] = jml.int64(events.time)
+        columns = {
+            f.name: as_tokens(f.arrays(events.features[f.name])) for f in schema.event_features
+        }
         for catalogue, served, keys in (
             (self.items, schema.item_served, events.item),
             (self.users, schema.user_served, events.user),
         ):
-            if features := [feature for feature in encoding.features if feature.name in served]:
-                rows = catalogue.rows_of(keys)
-                for feature in features:
-                    ids, weights = catalogue.tokens(feature, rows)
-                    inputs[feature.name] = {"ids": jml.int64(ids), "weights": weights}
-        return inputs
-
-    def without_pools(self, events: Events | None = None) -> StepBatch:
-        """One step in which the pools are padding. With no events either, it changes nothing."""
-        events = events or self._no_events()
-        places = np.where(np.arange(self.batch_size) < len(events), np.arange(self.batch_size), -1)
-        return self._lay_out(events, places[None], *self._no_turns(1))
+            if served:
+                columns |= self._listed(catalogue, served, catalogue.rows_of(keys), events.time)
+        return inputs | columns
 
     def steps_per_lap(self) -> int:
         """The steps in which the pools go once through the rows that exist."""
@@ -141,96 +221,134 @@ class Batcher:
         """The keys of the items that have retired since the last step."""
         return self.items.keys[self.pool.turn(now, 0).retired]
 
-    def _lay_out(
-        self,
-        events: Events,
-        places: np.ndarray,
-        item_rows: np.ndarray,
-        background: np.ndarray,
-        user_rows: np.ndarray,
-    ) -> StepBatch:
-        background = self._share.of(background) >= 0
-        places, item_rows, user_rows = map(self._share.of, (places, item_rows, user_rows))
-        mask = places >= 0
-        mine = events[places[mask]]
+    def get_state(self) -> dict[str, np.ndarray]:
+        return (
+            prefixed("items", self.pool.get_state(), ".")
+            | prefixed("users", self._user_pool.get_state(), ".")
+            | prefixed("negatives", self._sampler.get_state() if self._sampler else {}, ".")
+            | {"credit": np.array(self._credit)}
+        )
 
-        def stacked(array: np.ndarray) -> np.ndarray:
-            if len(array) == mask.size:
-                return array.reshape(*mask.shape, *array.shape[1:])
-            padded = np.zeros((*mask.shape, *array.shape[1:]), array.dtype)
-            padded[mask] = array
-            return padded
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        self.pool.set_state(under("items", state, "."))
+        self._user_pool.set_state(under("users", state, "."))
+        if self._sampler:
+            self._sampler.set_state(under("negatives", state, "."))
+        self._credit = int(state["credit"])
+
+    def _lay_out(
+        self, events: Events, scored: Events, rows: np.ndarray, places: np.ndarray, turns: _Turns
+    ) -> StepBatch:
+        mask = places >= 0
 
         def tower(
-            catalogue: Catalogue, keys: np.ndarray, pool: np.ndarray, background: np.ndarray
+            catalogue: Catalogue, keys: Any, rows: Any, pool: np.ndarray, background: np.ndarray
         ) -> TowerBatch:
-            rows = stacked(catalogue.rows_of(keys))
+            pool = self._share.of(pool)
             halves = (
-                (stacked(keys), catalogue.keys_at(pool)),
-                (rows, pool),
+                (_placed(keys, places), catalogue.keys_at(pool)),
+                (_placed(rows, places), pool),
+                (_placed(events.time, places), np.broadcast_to(turns.times, pool.shape)),
                 (mask, pool >= 0),
-                (np.zeros_like(mask), background),
+                (np.zeros_like(mask), self._share.of(background) >= 0),
             )
             return _tower_batch(catalogue, *(np.concatenate(pair, axis=1) for pair in halves))
 
-        items, users = tower(self.items, mine.item, item_rows, background), None
+        items, users = tower(self.items, events.item, rows, turns.items, turns.background), None
         if self.schema.user_features:
-            users = tower(self.users, mine.user, user_rows, user_rows >= 0)
-        inputs = jax.tree.map(stacked, self.requests(mine))
-        return StepBatch(inputs, stacked(mine.labels), mask, items, users)
+            rows = self.users.rows_of(events.user)
+            users = tower(self.users, events.user, rows, turns.users, turns.users)
+        inputs, labels = jax.tree.map(
+            lambda array: _placed(array, places), (self.requests(scored), scored.labels)
+        )
+        return StepBatch(inputs, labels, mask, items, users)
 
-    def get_state(self) -> dict[str, np.ndarray]:
-        pools = {"items": self.pool, "users": self._user_pool}
-        state = {f"{p}.{k}": v for p, pool in pools.items() for k, v in pool.get_state().items()}
-        return state | {"credit": np.array(self._credit)}
+    def _candidates(
+        self, events: Events, draws: Draws, rows: np.ndarray, places: np.ndarray
+    ) -> Candidates:
+        times = np.broadcast_to(events.time[:, None], rows.shape)
+        keys, rows, times, exists, log_chances = (
+            _flattened(_placed(x, places))
+            for x in (draws.keys, rows, times, draws.exists, draws.log_chances)
+        )
+        towers = _tower_batch(self.items, keys, rows, times, exists, np.zeros_like(exists))
+        always_on = self._listed(self.items, self.schema.item_served, rows, times)
+        return Candidates(towers, always_on, log_chances)
 
-    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        for name, pool in (("items", self.pool), ("users", self._user_pool)):
-            pool.set_state({key: state[f"{name}.{key}"] for key in pool.get_state()})
-        self._credit = int(state["credit"])
+    def _listed(
+        self, catalogue: Catalogue, names: tuple[str, ...], rows: np.ndarray, times: np.ndarray
+    ) -> dict[str, Tokens]:
+        features = [f for f in self.schema.encoding.features if f.name in names]
+        return {f.name: as_tokens(catalogue.arrays(f, rows, times)) for f in features}
 
     def _no_events(self) -> Events:
         names = [feature.name for feature in self.schema.event_features]
         return Events.empty(len(self.schema.encoding.labels), names)
 
-    def _no_turns(self, steps: int) -> list[np.ndarray]:
-        return [np.full((steps, size), -1) for size in self._turn_sizes]
-
-    def _turns(self, events: Events, places: np.ndarray, pooled: int) -> tuple[np.ndarray, ...]:
-        """By step, the items' rows, those of them in the background, and the users' rows."""
-        items, background, users = self._no_turns(len(places))
-        retired = []
-        for step, count in enumerate((places[:pooled] >= 0).sum(axis=1).tolist()):
-            now = int(events.time[places[step, 0]]) if count else self.pool.now
-            turn = self.pool.turn(now, items.shape[1])
+    def _take_turns(
+        self, turns: _Turns, events: Events, places: np.ndarray, live: bool
+    ) -> np.ndarray:
+        """Fills in a turn for each step of `places`. Returns the rows that have retired."""
+        retired = [np.zeros(0, np.int64)]
+        for step, count in enumerate((places >= 0).sum(axis=1).tolist()):
+            if count and not live:
+                self.advance(int(events.time[places[step, 0]]))
+            turns.times[step] = now = self.pool.now
+            turn = self.pool.turn(now, turns.items.shape[1])
             self._credit = min(self._credit + count, self._max_credit)
             used = min(turn.new, self._credit // _EVENTS_PER_CREDIT)
             self._credit -= used * _EVENTS_PER_CREDIT
-            items[step, : len(turn.rows)] = turn.rows
-            background[step, used:] = items[step, used:]
+            turns.items[step, : len(turn.rows)] = turn.rows
+            turns.background[step, used:] = turns.items[step, used:]
             retired.append(turn.retired)
             if self.schema.user_features:
-                users[step] = self._user_pool.turn(now, users.shape[1]).rows
-        return items, background, users, np.concatenate(retired)
+                turns.users[step] = self._user_pool.turn(now, turns.users.shape[1]).rows
+        return np.concatenate(retired)
 
-    def _retired_keys(self, rows: np.ndarray, events: Events) -> np.ndarray:
+    def _retired_keys(self, rows: np.ndarray, of_events: np.ndarray) -> np.ndarray:
         """A late event caches its item again, so that one is deleted again."""
         if self.pool.first_retirement <= self.pool.now:
-            rows = np.append(rows, self.items.rows_of(events.item))
-        rows = rows[rows >= 0]
-        return np.unique(self.items.keys[rows[self.items.retirement[rows] <= self.pool.now]])
+            rows = np.append(rows, of_events)
+        return np.unique(self.items.keys[rows[self.items.has_retired(rows, self.pool.now)]])
 
 
-def sweep(catalogue: Catalogue, wanted: np.ndarray, batch_size: int) -> Iterator[TowerBatch]:
-    """The `wanted` rows of a catalogue, in batches of one shape."""
+def sweep(
+    catalogue: Catalogue, wanted: np.ndarray, batch_size: int, at: int = NEVER
+) -> Iterator[TowerBatch]:
+    """The `wanted` rows of a catalogue, in batches of one shape, by the records in force `at`."""
     for start in range(0, len(wanted), batch_size):
         rows = wanted[start : start + batch_size]
         mask = np.arange(batch_size) < len(rows)
         rows = np.pad(rows, (0, batch_size - len(rows)))
-        yield _tower_batch(catalogue, catalogue.keys[rows], rows, mask, pool=np.ones_like(mask))
+        yield _tower_batch(catalogue, catalogue.keys[rows], rows, at, mask, np.ones_like(mask))
 
 
 def _tower_batch(
-    catalogue: Catalogue, keys: np.ndarray, rows: np.ndarray, mask: np.ndarray, pool: np.ndarray
+    catalogue: Catalogue, keys: np.ndarray, rows: np.ndarray, at: Any, mask: Any, pool: Any
 ) -> TowerBatch:
-    return TowerBatch(jml.int64(keys), catalogue.tower_tokens(keys, rows), mask, pool)
+    return TowerBatch(jml.int64(keys), catalogue.tower_tokens(keys, rows, at), mask, pool)
+
+
+def _contests(schema: Schema, events: Events, draws: Draws) -> Events:
+    """Each event with its own item or a sampled one, and a label that says which."""
+    own = draws.asks_own & draws.exists[:, 0] | ~draws.exists[:, 1]
+    item = np.where(own, events.item, draws.keys[:, 1])
+    features = dict(events.features)  # What an event says of its item is not true of another.
+    for name in features.keys() & {feature.name for feature in schema.encoding.always_on}:
+        features[name] = pa.nulls(len(events), features[name].type)
+    return dataclasses.replace(events, item=item, labels=own[:, None], features=features)
+
+
+def _placed(array: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The rows of `array` at `places`, with zeros for padding."""
+    mask = places >= 0
+    if len(array) == places.size and mask.all():
+        return array.reshape(*places.shape, *array.shape[1:])
+    padded = np.zeros((*places.shape, *array.shape[1:]), array.dtype)
+    padded[mask] = array[places[mask]]
+    return padded
+
+
+def _flattened(array: np.ndarray) -> np.ndarray:
+    """From `[steps, events, candidates, ...]` to one list of candidates for each step."""
+    return array.reshape(len(array), array.shape[1] * array.shape[2], *array.shape[3:])

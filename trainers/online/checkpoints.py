@@ -21,7 +21,7 @@ from jmemlayer.trainers.online import transfer
 from jmemlayer.trainers.online.run_folder import RunFolder
 from jmemlayer.trainers.online.steps import Trainer
 
-FORMAT, VERSION = "jmemlayer training checkpoint", 3
+FORMAT, VERSION = "jmemlayer training checkpoint", 4
 KEPT = 3  # The newest, from any of which a run can resume. Older ones are for --from.
 _PROGRESS = "progress.npz"
 
@@ -37,7 +37,7 @@ class Checkpoint:
         folder = folders.Folder(path, FORMAT, VERSION)
         with folders.reporting_damage(path):
             schema = Schema.from_json(folder.about)
-            sizes = {k: v for k, v in vars(schema.capacities).items() if v or k != "user_memory"}
+            sizes = {k: v for k, v in vars(schema.capacities).items() if v or "user" not in k}
             tables = {k: Geometry.fitting(v, DEFAULT_PROBE) for k, v in sizes.items()}
             if "geometries" in folder.about:  # In version 1, tables never grew.
                 tables = {k: Geometry(**v) for k, v in folder.about["geometries"].items()}

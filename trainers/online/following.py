@@ -68,7 +68,7 @@ class WallClock:
                 if schema and state
                 else self._reader.fit(earlier=schema)
             )
-            self._pending = Events.empty(len(data.labels), self._names)
+            self._pending = Events.empty(len(data.outputs), self._names)
             if state:
                 self._pending = Events.from_arrays(under("intake/pending", state), self._names)
             self._receive_events()  # No checkpoint may lack those that were read to fit the schema.
@@ -96,6 +96,8 @@ class WallClock:
         arrived = processes.from_first(receive)
         self.now, self.rejected, self.ended, self._revisions = json.loads(str(arrived["status"]))
         events = Events.from_arrays(under("events", arrived), self._names)
+        if len(events):
+            self.dataset.items.forget(min(int(events.time.min()), self.now))
         return Arrivals(events, under("items", arrived))
 
     def revise(self) -> Schema | None:

@@ -5,15 +5,15 @@ from typing import Any
 import jax
 import numpy as np
 import pyarrow as pa
-from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import Array
 
 import jmemlayer as jml
 from jmemlayer.trainers.data.events import Events
+from jmemlayer.trainers.online.activity import Seen
 from jmemlayer.trainers.online.batches import Batcher
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.online.steps import Trainer
-from jmemlayer.trainers.online.track_record import SAMPLE_EVENTS, Sample
+from jmemlayer.trainers.online.track_record import SAMPLE_EVENTS, Circumstances, Sample
 
 
 class SampleScorer:
@@ -27,26 +27,29 @@ class SampleScorer:
 
     def __call__(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         if sample is not self._sample:
-            self._sample, self._step, self._inputs = sample, None, self._padded(sample.events)
+            self._sample, self._step, self._inputs = (
+                sample,
+                None,
+                self._padded(sample.events, sample.circumstances),
+            )
         if self._step is not self._trainer.state.step:  # An idle trainer costs nothing.
-            self._step, self._outputs = self._trainer.state.step, self._run(self._inputs)
+            self._step, self._outputs = self._trainer.state.step, self._run(*self._inputs)
         logits, found = self._outputs
-        return logits[: len(sample)], found[: len(sample)]
+        return logits[: len(sample)] - sample.circumstances.offsets[:, None], found[: len(sample)]
 
     def compile(self) -> None:
         schema, zero = self._batcher.schema, np.zeros(1, np.int64)
         blank = {feature.name: pa.nulls(1, pa.string()) for feature in schema.event_features}
         event = Events(zero, zero, zero, np.zeros(1, "S1"), np.zeros((1, 1), bool), blank)
-        self._run(self._padded(event))
+        records = (np.zeros((1, x.width), np.int64) for x in self._trainer.harness.records.values())
+        self._run(*self._padded(event, Circumstances(*records, offsets=zero)))
 
-    def _padded(self, events: Events) -> Any:
-        inputs = self._batcher.requests(events[np.arange(SAMPLE_EVENTS) % len(events)])
+    def _padded(self, events: Events, circumstances: Circumstances) -> Any:
+        rows = np.arange(SAMPLE_EVENTS) % len(events)
+        seen = Seen(*(jml.int64(records[rows]) for records in circumstances[:2]))
+        inputs = self._batcher.requests(events[rows]), seen
         return inputs if self._trainer.harness.mesh else jax.device_put(inputs)
 
-    def _serve(self, model: Model, inputs: Any) -> Any:
-        harness = self._trainer.harness
+    def _serve(self, model: Model, inputs: Any, seen: Seen) -> Any:
         with jml.as_served():
-            outputs = harness.serve(model, inputs)
-        if harness.mesh is None:
-            return outputs
-        return lax.with_sharding_constraint(outputs, NamedSharding(harness.mesh, PartitionSpec()))
+            return self._trainer.harness.serve(model, inputs, seen)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax import Array, lax
@@ -18,17 +17,18 @@ import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.kernels import hashing
 from jmemlayer.layers.table_layer import table_layers
-from jmemlayer.serving.encoding.features import Feature, Tokens
+from jmemlayer.serving.encoding.features import Feature, Tokens, as_tokens
+from jmemlayer.serving.id_rules import UNKNOWN_USER, hash_text
 from jmemlayer.trainers.config import Settings
+from jmemlayer.trainers.data.catalogue import tower_columns
 from jmemlayer.trainers.data.schema import Schema
-from jmemlayer.trainers.online import cluster, interface, probing
-from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
+from jmemlayer.trainers.online import cluster, interface, probing, ranking
+from jmemlayer.trainers.online.activity import TABLES, RecordLayout, Role, Seen
 from jmemlayer.trainers.online.index import INDEX, INDEX_SHARE, IndexBatch, Layout
 from jmemlayer.trainers.online.interface import ModelError, expect_array, explaining
 from jmemlayer.trainers.online.model import Model, Setup, Side
+from jmemlayer.trainers.online.step_arrays import StepBatch, TowerBatch
 from jmemlayer.trainers.online.tokens import id_tokens
-
-Role = Literal["item", "user"]
 
 _SWITCHES = ("deterministic", "use_running_average")  # Those that `nnx.Module.eval` sets.
 _ONE_USER = (
@@ -68,6 +68,7 @@ class Harness:
         self.schema, self.settings, self.mesh = schema, settings, mesh
         self._class, self._variant, self.name = model_class, variant, model_class.__name__
         self._layout = Layout.of(schema)
+        self.records = {role: RecordLayout.of(schema, role) for role in TABLES}
 
     def with_schema(self, schema: Schema) -> Harness:
         return Harness(self._class, schema, self.settings, self.mesh, self._variant)
@@ -100,6 +101,13 @@ class Harness:
         model.item_memory = memory(capacities.item_memory * (2 if variant.hashed else 1))
         if self.schema.user_features:
             model.user_memory = memory(capacities.user_memory)
+        for role, capacity in (("item", capacities.item_memory), ("user", capacities.users)):
+            if width := self.records[role].width:
+                # Only the features are used, but a table must have rows.
+                table = jml.MemoryLayer(
+                    capacity, 1, num_features=width, dtype="int8", mesh=self.mesh
+                )
+                setattr(model, TABLES[role], table)
         if self.mesh:
             cluster.shard_tables(model, self.mesh)
         model.item_index = jml.MemoryLayer(
@@ -110,7 +118,8 @@ class Harness:
             mesh=self.mesh,
         )
         unset = {id(each) for each in embeddings if settings.embedding_capacity is None}
-        caches = {"user_memory"} if settings.capacity else {"user_memory", "item_memory", INDEX}
+        caches = {"user_memory", TABLES["user"]}
+        caches |= set() if settings.capacity else {"item_memory", INDEX, TABLES["item"]}
         layers = table_layers(model).items()
         return model, [path for path, layer in layers if path in caches or id(layer) in unset]
 
@@ -141,7 +150,7 @@ class Harness:
         cached = (
             model.user_memory.read(inputs[encoding.user]) if self.schema.user_features else None
         )
-        user = self._side("user", inputs, cached and cached[:2])
+        user = self._side(model, "user", inputs, cached and cached[:2])
         queries, shape = (
             self._searching(model, "search_queries", user),
             (1, len(encoding.labels), width),
@@ -151,12 +160,13 @@ class Harness:
         meaning = f"Its width is that of search_vectors, and [1, {width}] would suit every label."
         return expect_array(f"{self.name}.search_queries", queries, shape, meaning)
 
-    def index(self, model: Model, batch: IndexBatch, mask: Array) -> None:
-        """Caches the vectors of items whose rows are cached, as the model would be served."""
+    def index(self, model: Model, batch: IndexBatch, mask: Array, now: jml.Int64) -> None:
+        """Caches the vectors of items whose rows are cached, as they would be served `now`."""
         ids, given = jml.int64(batch.ids), jml.int64(batch.features)
         features = self._layout.merged(given, batch.certain, model.item_index.read(ids).features)
         cached = model.item_memory.read(self._item_keys(ids))
-        item = self._side("item", self._candidates(ids, features), cached[:2])
+        inputs = self._candidates(ids, features) | {self.schema.encoding.time or "": now}
+        item = self._side(model, "item", inputs, cached[:2])
         vectors = self._searching(model, "search_vectors", item)
 
         @jml.committing
@@ -165,20 +175,21 @@ class Harness:
 
         write(model.item_index)
 
-    def serve(self, model: Model, inputs: Mapping[str, Any]) -> tuple[Array, Array]:
-        """Logits and `found`, from the caches alone. No tower runs."""
+    def serve(
+        self, model: Model, inputs: Mapping[str, Any], seen: Seen | None = None
+    ) -> tuple[Array, Array]:
+        """Logits and `found`, from the caches alone. `seen` stands in for the activity tables."""
         encoding = self.schema.encoding
         item = model.item_memory.read(self._item_keys(inputs[encoding.item]))
         user = model.user_memory.read(inputs[encoding.user]) if self.schema.user_features else None
-        return self._logits(model, inputs, item[:2], user and user[:2]), item.found
+        return self._logits(model, inputs, item[:2], user and user[:2], seen), item.found
 
     def score_rows(
         self, model: Model, inputs: Mapping[str, Any], item_rows: Array, user_rows: Array | None
     ) -> Array:
         """Logits as they would be served, from towers' output that is given."""
-        found = jnp.ones(len(item_rows), bool)
-        user = None if user_rows is None else (user_rows, found)
-        return self._logits(model, inputs, (item_rows, found), user)
+        user = None if user_rows is None else (user_rows, jnp.ones(user_rows.shape[0], bool))
+        return self._logits(model, inputs, (item_rows, jnp.ones(item_rows.shape[0], bool)), user)
 
     def embed(self, model: Model, role: Role, tokens: Tokens) -> Array:
         """A tower's output as it would be cached."""
@@ -191,14 +202,15 @@ class Harness:
         The loss is a sum, so that a row's gradient does not depend on the size of the batch.
         """
         size, labels = batch.labels.shape
-        item = self.cache(model, "item", batch.items, size)
-        user = batch.users and self.cache(model, "user", batch.users, size)
-        sides = (
-            self._side("user", batch.inputs, user, batch.mask),
-            self._side("item", batch.inputs, item, batch.mask),
-        )
+        seen, inputs = batch.seen or Seen(None, None), batch.inputs
+        cached = batch.users and self.cache(model, "user", batch.users, size)
+        user = self._side(model, "user", inputs, cached, batch.mask, seen.user)
+        if batch.candidates:
+            return self._ranking_loss(model, batch, user)
+        cached = self.cache(model, "item", batch.items, size)
+        item = self._side(model, "item", inputs, cached, batch.mask, seen.item)
         with explaining(f"{self.name}.loss"):
-            result = model.loss(*sides, batch.labels.astype(jnp.float32), key)
+            result = model.loss(user, item, batch.labels.astype(jnp.float32), key)
         meaning = "It returns (the loss of each event, the logits); do not sum over events."
         if not isinstance(result, tuple) or len(result) != 2:
             raise ModelError(f"{self.name}.loss must return a pair. {meaning}")
@@ -207,7 +219,7 @@ class Harness:
         return jnp.where(batch.mask, losses, 0).sum(), logits
 
     def cache(
-        self, model: Model, role: Role, batch: TowerBatch, events: int = 0
+        self, model: Model, role: Role, batch: TowerBatch, events: int = 0, write: bool = True
     ) -> Sequence[Array]:
         """Writes a tower's output. Returns the rows and `found` of the first `events`."""
         tokens = _masked(batch.tokens, batch.mask)
@@ -219,7 +231,7 @@ class Harness:
             rows = jnp.concatenate([trained, store[events:]])
         ids = self._item_keys(batch.ids) if role == "item" else batch.ids
         seen = getattr(model, f"{role}_memory").write_and_read(
-            ids, rows, store=store, mask=batch.mask, background=batch.pool
+            ids, rows, store=store, mask=batch.mask & write, background=batch.pool
         )
         return seen.rows[:events], seen.found[:events]
 
@@ -227,6 +239,36 @@ class Harness:
         if not self._variant.hashed:  # Other items may share the row.
             model.item_memory.delete(ids, mask=mask)
         model.item_index.delete(ids, mask=mask)
+        if self.records["item"].width:
+            getattr(model, TABLES["item"]).delete(ids, mask=mask)
+
+    def recall(self, model: Model, role: Role, ids: jml.Int64) -> jml.Int64:
+        """The activity records of some items or users."""
+        if not self.records[role].width:
+            return self.records[role].blank(ids.shape[0])
+        return getattr(model, TABLES[role]).read(ids).features
+
+    def _ranking_loss(self, model: Model, batch: StepBatch, user: Side) -> tuple[Array, Array]:
+        """Scores each event's user with every one of its candidates."""
+        candidates, encoding = batch.candidates, self.schema.encoding
+        assert candidates
+        (ids, _, exists, _), size = candidates.items, len(batch.mask)
+        self.cache(model, "item", batch.items)
+        # A sampled item goes through the tower too, or only positives would train it.
+        cached = self.cache(model, "item", candidates.items, len(exists), write=False)
+        inputs = {encoding.item: ids, **candidates.always_on}
+        if len(candidates.always_on) < len(encoding.always_on):  # The rest came with past events.
+            inputs = self._candidates(ids, model.item_index.read(ids).features) | inputs
+
+        def repeated(tree: Any) -> Any:
+            return jax.tree.map(lambda x: jnp.repeat(x, len(exists) // size, axis=0), tree)
+
+        if encoding.time:
+            inputs[encoding.time] = repeated(batch.inputs[encoding.time])
+        item = self._side(model, "item", inputs, cached, exists, candidates.records)
+        logits = self._checked_logits(model, repeated(user), item, training=True)
+        losses, asked = ranking.loss(logits, candidates, batch.labels)
+        return jnp.where(batch.mask, losses, 0).sum(), asked
 
     def _candidates(self, ids: jml.Int64, features: jml.Int64) -> dict[str, Any]:
         return {self.schema.encoding.item: ids, **self._layout.tokens(features)}
@@ -237,7 +279,7 @@ class Harness:
             with explaining(f"{self.name}.{method}"), _evaluating(model):
                 return getattr(model, method)(side)
         logits = functools.partial(self._checked_logits, model)
-        return getattr(probing, method)(logits, self.schema.encoding, side)
+        return getattr(probing, method)(logits, self._unknown, side)
 
     def _index_width(self, model: Model) -> int:
         encoding, dim = self.schema.encoding, self.settings.dim
@@ -246,7 +288,7 @@ class Harness:
         graph, state = nnx.split(model)
 
         def width(state: nnx.State) -> Array:
-            item = probing.unknown(encoding.always_on, jnp.zeros((2, dim)), found=True)
+            item = self._unknown("item", jnp.zeros((2, dim)))
             vectors = self._searching(nnx.merge(graph, state), "search_vectors", item)
             shape = 2, getattr(vectors, "shape", [dim])[-1]
             meaning = "That is a row of any width for each item."
@@ -257,13 +299,7 @@ class Harness:
     def _tower(self, model: Model, role: Role, tokens: Tokens) -> Array:
         features = self.schema.item_features if role == "item" else self.schema.user_features
         features = features or (Feature(self.schema.encoding.item),)
-        ends = np.cumsum([feature.width for feature in features])
-        columns = {
-            feature.name: jax.tree.map(
-                lambda x, f=feature, end=end: jnp.asarray(x)[:, end - f.width : end], tokens
-            )
-            for feature, end in zip(features, ends, strict=True)
-        }
+        columns = tower_columns(features, jax.tree.map(jnp.asarray, tokens))
         method = f"embed_{role}s"
         with explaining(f"{self.name}.{method}", f"Its features are {list(columns)}."):
             rows = getattr(model, method)(columns)
@@ -271,34 +307,77 @@ class Harness:
         meaning = f"That is a row of setup.settings.dim for each {role}."
         return expect_array(f"{self.name}.{method}", rows, shape, meaning)
 
-    def _logits(self, model: Model, inputs: Mapping[str, Any], item: Any, user: Any) -> Array:
-        sides = self._side("user", inputs, user), self._side("item", inputs, item)
-        return self._checked_logits(model, *sides)
+    def _logits(
+        self, model: Model, inputs: Mapping[str, Any], item: Any, user: Any, seen: Any = None
+    ) -> Array:
+        seen = seen or Seen(None, None)
+        return self._checked_logits(
+            model,
+            self._side(model, "user", inputs, user, records=seen.user),
+            self._side(model, "item", inputs, item, records=seen.item),
+        )
 
-    def _checked_logits(self, model: Model, user: Side, item: Side) -> Array:
-        with explaining(f"{self.name}.logits", _ONE_USER), _evaluating(model):
+    def _checked_logits(
+        self, model: Model, user: Side, item: Side, training: bool = False
+    ) -> Array:
+        mode = contextlib.nullcontext() if training else _evaluating(model)
+        with explaining(f"{self.name}.logits", _ONE_USER), mode:
             logits = model.logits(user, item)
         shape = item.rows.shape[0], len(self.schema.encoding.labels)
         meaning = "That is a row for each item and a column for each label, even if there is one."
         return expect_array(f"{self.name}.logits", logits, shape, meaning)
 
     def _side(
-        self, role: Role, inputs: Mapping[str, Any], cached: Any, mask: Array | None = None
+        self,
+        model: Any,
+        role: Role,
+        inputs: Mapping[str, Any],
+        cached: Any,
+        mask: Array | None = None,
+        records: jml.Int64 | None = None,
     ) -> Side:
-        """`cached` is a cache's rows and `found`, or None for users who have no cache."""
+        """`cached` is a cache's rows and `found`, or None for users who have no cache.
+
+        Without `records`, the activity is read from the model's tables.
+        """
         encoding = self.schema.encoding
         ids = inputs[getattr(encoding, role)]
         size, features = ids.shape[0], encoding.context if role == "user" else encoding.always_on
         nothing = jnp.zeros((size, self.settings.dim), jnp.float32), jnp.zeros(size, bool)
-        token = id_tokens(role, ids[:, None], jnp.ones((size, 1), jnp.float32))
+        known = ids != jml.int64(UNKNOWN_USER) if role == "user" else jnp.ones(size, bool)
+        token = id_tokens(role, ids[:, None], jnp.asarray(known, jnp.float32)[:, None])
         columns = {feature.name: _masked(inputs[feature.name], mask) for feature in features}
-        return Side(_masked(token, mask), columns, *(cached or nothing))
+        records = self.recall(model, role, ids) if records is None else records
+        activity, entries = self.records[role].describe(records, inputs.get(encoding.time or ""))
+        side = Side(_masked(token, mask), columns, *(cached or nothing), activity)
+        if role == "user":
+            return side._replace(history=entries)
+        return side._replace(cached={k: _first(columns.get(k), v) for k, v in entries.items()})
+
+    def _unknown(self, role: Role, rows: Array) -> Side:
+        """What a request gives for an ID that training never met, if it leaves every column out."""
+        encoding, size = self.schema.encoding, len(rows)
+        inputs: dict[str, Any] = {f.name: as_tokens(f.unknown(size)) for f in encoding.features}
+        inputs[getattr(encoding, role)] = jml.int64([int(hash_text("id:unknown"))] * size)
+        inputs[encoding.time or ""] = jml.int64([0])
+        cached = rows, jnp.full(size, role == "item")
+        blank = self.records[role].blank(size)
+        return self._side(None, role, jax.tree.map(jnp.asarray, inputs), cached, records=blank)
 
     def _item_keys(self, ids: jml.Int64) -> jml.Int64:
         if not self._variant.hashed:
             return ids
         folded = hashing.uniform(ids.words, jnp.uint32(0)) * self.schema.capacities.item_memory
         return jml.Int64.from_int32(folded.astype(jnp.uint32))
+
+
+def _first(requested: Tokens | None, cached: Tokens) -> Tokens:
+    """A column's first token as the request gives it, or failing that as it was cached."""
+    if requested is None:
+        return cached
+    given = requested["weights"][:, :1] > 0
+    words = jnp.where(given[..., None], requested["ids"].words[:, :1], cached["ids"].words)
+    return {"ids": jml.Int64(words), "weights": jnp.maximum(given, cached["weights"])}
 
 
 def _masked(tokens: Tokens, mask: Array | None) -> Tokens:

@@ -26,6 +26,7 @@ _SIGNATURES = {
     "optimizer": ("settings",),
 }
 _REQUIRED = ("__init__", "embed_items", "logits")
+_SYSTEM_TABLES = ("item_memory", "user_memory", "item_index", "item_activity", "user_activity")
 _SEARCH = ("search_vectors", "search_queries")  # Both or neither.
 _LIBRARIES = {"jmemlayer", "jax", "jaxlib", "flax", "optax", "numpy", *sys.stdlib_module_names}
 
@@ -77,7 +78,7 @@ def check_class(model: Any) -> None:
 
 
 def check_instance(model: Model) -> None:
-    for name in ("item_memory", "user_memory", "item_index", *_SIGNATURES):
+    for name in (*_SYSTEM_TABLES, *_SIGNATURES):
         if name in vars(model):
             raise ModelError(
                 f"{type(model).__name__} sets self.{name}, a name that the system uses: rename it."

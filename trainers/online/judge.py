@@ -15,7 +15,9 @@ from jmemlayer.trainers.online.track_record import (
     BLOCK_EVENTS,
     BlockCutter,
     Blocks,
+    Circumstances,
     Sample,
+    Witnessed,
     divergence,
 )
 
@@ -57,7 +59,7 @@ class Judge:
         self._seen, self._passed_at, self._renew_at = 0, 0, _FIRST * BLOCK_EVENTS
         self.sample = self._newcomers = Sample.empty(len(labels), features)
         # Sampling has a fixed cost, so it is put off until the newcomers are needed.
-        self._unsampled: list[tuple[Events, Predictions]] = []
+        self._unsampled: list[Witnessed] = []
         self._sampled = 0
         self._past = self._since = Blocks(np.zeros((0, 2, len(labels))))
         self._cutter = BlockCutter(len(labels))
@@ -68,12 +70,15 @@ class Judge:
         """Those that were trained on after the last model that passed, if the gate is closed."""
         return self._seen - self._passed_at if self.objection else 0
 
-    def add(self, events: Events, predictions: Predictions) -> None:
+    def add(
+        self, events: Events, predictions: Predictions, circumstances: Circumstances | None = None
+    ) -> None:
         """Takes the next events that were trained on."""
         blocks = self._cutter.cut(events.labels, predictions.served_logits)
         self._since = (self._since + blocks)[-_RENEWAL:]
         self._seen += len(events)
-        self._unsampled.append((events, predictions))
+        circumstances = circumstances or Circumstances.none(len(events))
+        self._unsampled.append(Witnessed(events, predictions, circumstances))
         if self._seen - self._sampled > _RENEWAL * BLOCK_EVENTS or len(self._unsampled) > _RENEWAL:
             self._take_newcomers()
 
@@ -239,10 +244,7 @@ class Judge:
 
     def _take_newcomers(self) -> None:
         if self._unsampled:
-            events, predictions = zip(*self._unsampled, strict=True)
-            joined = Predictions(*map(np.concatenate, zip(*predictions, strict=True)))
-            drawn = Sample.of(Events.joined(events), joined, self._sampled)
-            self._newcomers = self._newcomers.joined(drawn)
+            self._newcomers = self._newcomers.joined(Sample.of(self._unsampled, self._sampled))
             self._unsampled, self._sampled = [], self._seen
 
 

@@ -3,18 +3,20 @@
 import collections
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.events import Events
-from jmemlayer.trainers.online.batches import Batcher, Steps, sweep
+from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.online.activity import Role
+from jmemlayer.trainers.online.batches import BRIEF_EVENTS, BRIEF_TURN, Batcher, Steps, sweep
 from jmemlayer.trainers.online.clocks import EVENTS_PER_CALL, Backlog, Clock
-from jmemlayer.trainers.online.harness import Role
 from jmemlayer.trainers.online.metrics import Predictions, Tally, refuse_divergence
 from jmemlayer.trainers.online.steps import StepOutput, Trainer
+from jmemlayer.trainers.online.track_record import Circumstances
 
 _SWEEP_ROWS = 4096
 _LAP_TIMEOUTS = 300  # A live pool goes round in this many timeouts, however few events come,
@@ -30,6 +32,8 @@ class Loop:
         publish: Takes the changes of the steps that have ended.
         on_events: Takes what was predicted for the events of those steps, in order.
         witness: Takes the same, a turn at a time, with the events, before they are published.
+        brief: Gives a live step with only a few events a small shape, and a small turn of the
+            pool. That suits a replay, in which steps come as fast as they can be run.
     """
 
     def __init__(
@@ -40,11 +44,16 @@ class Loop:
         tally: Tally,
         publish: Callable[[list[Any]], None],
         on_events: Callable[[Predictions], None],
-        witness: Callable[[Events, Predictions], None] | None = None,
+        witness: Callable[[Events, Predictions, Circumstances], None] | None = None,
+        brief: bool = False,
     ) -> None:
         self.clock, self.batcher, self.trainer, self.tally = clock, batcher, trainer, tally
         self._publish, self._on_events = publish, on_events
-        self._witness, self._unwitnessed = witness, collections.deque[Events]()
+        self._witness, self._unwitnessed = (
+            witness,
+            collections.deque[tuple[Events, Circumstances]](),
+        )
+        self._brief = trainer.brief = brief
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
         self.behind = not clock.live  # Whether events are waiting for the loop.
@@ -56,19 +65,21 @@ class Loop:
     def turn(self) -> Steps | None:
         """Takes the next arrivals, and starts the steps that they call for, if any."""
         steps = self._next_steps()  # Meanwhile, the device runs the last ones.
-        outputs = [] if self.clock.live else self._wait()  # A live turn ends by settling.
+        outputs = None if self.clock.live else self._wait()  # A live turn ends by settling.
         if steps:
-            size = self.clock.steps_per_call
-            for start in range(0, len(steps.batches.mask), size):
-                part = jax.tree.map(lambda x, start=start: x[start : start + size], steps.batches)
-                self._running.append(self.trainer.train(part))
-            self.trainer.index(steps.indexed)
-            self.trainer.retire(steps.retired)
+            self._start(steps)
         self._count(outputs)
         self.tally.add_steps(steps)
         if self.clock.live or self.ended:
             self.settle()  # The next turn may wait, and predictors must not.
         return steps
+
+    def compile(self, retiring: bool) -> None:
+        """Compiles every call of a live turn, by making it with nothing but padding."""
+        self._start(self.batcher.dummy(), padding=True)
+        if retiring:
+            self.trainer.retire(np.zeros(0, np.int64))
+        self._running = []
 
     def settle(self) -> None:
         """Waits for the steps under way, then publishes and counts them."""
@@ -77,12 +88,13 @@ class Loop:
     def cache_everything(self) -> None:
         """Writes the whole catalogues, with the towers as they are."""
         items, now = self.batcher.items, self.clock.now
-        self.trainer.retire(self.batcher.retired_by(now))
+        if len(retired := self.batcher.retired_by(now)):
+            self.trainer.retire(retired)
         # A finite log's artifact is for the time after it, so it has the items yet to arrive.
         wanted = (items.retirement > now) & ((items.arrival <= now) | (not self.clock.live))
-        self._cache("item", items, np.flatnonzero(wanted))
+        self._cache("item", items, np.flatnonzero(wanted), now if self.clock.live else NEVER)
         if self.batcher.schema.user_features:
-            self._cache("user", self.batcher.users, np.arange(len(self.batcher.users)))
+            self._cache("user", self.batcher.users, np.arange(len(self.batcher.users)), NEVER)
         self._unwritten = 0
         self.settle()
 
@@ -90,61 +102,95 @@ class Loop:
         """Has the pools go round once more, since every cached row is out of date."""
         self._stale = self.batcher.steps_per_lap()
 
-    def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray) -> None:
-        for batch in sweep(catalogue, rows, _SWEEP_ROWS):
+    def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray, at: int) -> None:
+        for batch in sweep(catalogue, rows, _SWEEP_ROWS, at):
             self.tally.add_lost(self.trainer.refresh(role, batch))
             if role == "item":
-                self.trainer.index(self.batcher.to_index(batch))
+                happenings, indexed = self.batcher.after_sweep(batch, at)
+                self.trainer.remember(happenings.apply(self.trainer.recall)[1])
+                self.trainer.index(indexed, self.clock.now)
             self.settle()
+
+    def _start(self, steps: Steps, padding: bool = False) -> None:
+        trainer, size = self.trainer, self.clock.steps_per_call
+        seen, written = steps.happenings.apply(trainer.recall)
+        batches, circumstances = steps.completed(seen)
+        if len(steps.scored):
+            self._unwitnessed.append((steps.scored, circumstances))
+        for start in range(0, len(batches.mask), size):
+            whole = size == len(batches.mask)
+            part = batches if whole else jax.tree.map(lambda x, i=start: x[i : i + size], batches)
+            self._running.append(trainer.train(part))
+        if padding or any(len(each.ids) for each in written.values()):
+            trainer.remember(written)
+        if padding or len(steps.indexed.ids):
+            trainer.index(steps.indexed, self.clock.now)
+        if len(steps.retired):
+            trainer.retire(steps.retired)
 
     def _next_steps(self) -> Steps | None:
         clock, batcher, pool = self.clock, self.batcher, self.batcher.pool
         urgent, before = pool.urgent or self._unwritten > 0, clock.now
         events, items = clock.take(Backlog.URGENT if urgent else Backlog(self._stale > 0))
-        if self._witness and len(events):
-            self._unwitnessed.append(events)
         if not clock.live:
             self.ended = clock.ended
             return batcher.stack(events, clock.steps_per_call)
         self.behind = len(events) > max(EVENTS_PER_CALL // 2, batcher.batch_size)
-        pool.advance(clock.now)
-        rows = batcher.items.update(items)
-        pool.schedule(rows, batcher.items.arrival[rows], batcher.items.retirement[rows])
+        rows = batcher.advance(clock.now, items)
         # The items get one more turn after the events end, for as long as they bring news.
         self.ended = bool(clock.ended and not (len(events) or len(rows) or urgent))
         if not (len(events) or pool.urgent or self._stale > 0):
             return None
         if len(events):
             self.lag = (clock.now - float(np.median(events.time))) / 1e6
+        # An event that is dated in the future would make all that follow it look simultaneous.
+        events = dataclasses.replace(events, time=np.minimum(events.time, clock.now))
+        few = len(events) <= BRIEF_EVENTS and pool.waiting <= BRIEF_TURN // 2
+        if self._brief and few and self._unwritten <= 0:
+            self._stale = batcher.steps_per_lap() if len(events) else self._stale - 1
+            return batcher.stack(events, 1, live=True, brief=True)
         waited = min(clock.now - before, clock.timeout) / (_LAP_TIMEOUTS * clock.timeout)
         owed = min(self._owed + waited * batcher.steps_per_lap(), _MOST_POOL_STEPS)
         count = max(1, -(-len(events) // batcher.batch_size), int(owed))
         self._owed, self._unwritten = max(owed - count, -_MOST_POOL_STEPS), self._unwritten - count
         self._stale = batcher.steps_per_lap() if len(events) else self._stale - count
-        events = dataclasses.replace(events, time=np.full(len(events), clock.now))
-        return batcher.stack(events, count, pooled=count)
+        return batcher.stack(events, count, pooled=count, live=True)
 
-    def _wait(self) -> list[StepOutput]:
+    def _wait(self) -> _Finished | None:
         """Predictors get nothing from a step that diverged."""
         outputs, self._running = jax.device_get(self._running), []
-        for output in outputs:
-            refuse_divergence(output.predictions.train_logits[output.mask])
-        if self._witness and any(output.mask.any() for output in outputs):
-            predicted = zip(*map(_of_events, outputs), strict=True)
-            self._witness(self._unwitnessed.popleft(), Predictions(*map(np.concatenate, predicted)))
+        finished = None
+        if outputs:
+            labels, *predicted = map(np.concatenate, zip(*map(_of_events, outputs), strict=True))
+            predictions = Predictions(*predicted)
+            refuse_divergence(predictions.train_logits)
+            if len(labels):
+                events, circumstances = self._unwitnessed.popleft()
+                predictions = predictions.less(circumstances.offsets)
+                if self._witness:
+                    self._witness(events, predictions, circumstances)
+            finished = _Finished(labels, predictions, outputs)
         self._publish(self.trainer.take_changes())
-        return outputs
+        return finished
 
-    def _count(self, outputs: list[StepOutput]) -> None:
-        for output in outputs:
-            predictions = _of_events(output)
-            self.tally.scorecard.add(output.labels[output.mask], predictions)
-            self.tally.window.add(output.labels[output.mask], predictions)
-            self.tally.add_lost(output.lost)
-            self.tally.sizes = {path: int(sizes[-1]) for path, sizes in output.sizes.items()}
+    def _count(self, finished: _Finished | None) -> None:
+        if finished:
+            labels, predictions, outputs = finished
+            self.tally.scorecard.add(labels, predictions)
+            self.tally.window.add(labels, predictions)
+            for output in outputs:
+                self.tally.add_lost(output.lost)
+            self.tally.sizes = {path: int(sizes[-1]) for path, sizes in outputs[-1].sizes.items()}
             self._on_events(predictions)
 
 
-def _of_events(output: StepOutput) -> Predictions:
-    """Without the padding."""
-    return Predictions(*(array[output.mask] for array in output.predictions))
+class _Finished(NamedTuple):
+    """The steps of a turn, and their events without the padding."""
+
+    labels: np.ndarray
+    predictions: Predictions
+    outputs: list[StepOutput]
+
+
+def _of_events(output: StepOutput) -> list[np.ndarray]:
+    return [array[output.mask] for array in (output.labels, *output.predictions)]

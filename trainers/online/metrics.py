@@ -4,13 +4,15 @@ import collections
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.errors import InputError
-from jmemlayer.trainers.online.batches import Steps
+
+if TYPE_CHECKING:
+    from jmemlayer.trainers.online.batches import Steps
 
 FORMAT_VERSION = 1
 WINDOW_EVENTS = 10_000
@@ -22,6 +24,11 @@ class Predictions(NamedTuple):
     train_logits: Any  # [n, labels], with the towers' fresh output
     served_logits: Any  # [n, labels], with the int8 caches and their misses
     found: Any  # bool[n]
+
+    def less(self, offsets: np.ndarray) -> Predictions:
+        """With an offset taken off each event's logits."""
+        train, served = (x - offsets[:, None] for x in (self.train_logits, self.served_logits))
+        return Predictions(train, served, self.found)
 
 
 def log_losses(labels: np.ndarray | np.bool_, logits: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """The interface through which `train` and `compare` take a model."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -13,6 +14,9 @@ import jmemlayer as jml
 from jmemlayer.serving.encoding.features import Tokens
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.schema import Schema
+
+# In seconds: ten minutes, two hours, a day, two weeks, and forever.
+HALF_LIVES = (600, 7200, 86_400, 14 * 86_400, math.inf)
 
 _HASHING_TRICK: dict[str, Any] = {"fallback": "home", "max_probe": 1, "eviction": None}
 
@@ -67,6 +71,21 @@ class Setup:
         return embedding
 
 
+class Activity(NamedTuple):
+    """How old `n` items or users are at the time of a request, and how busy they have been.
+
+    Each count comes once for each of `HALF_LIVES`, after which an event counts half as much. So the
+    first tells of the last few minutes, and the last is a plain total. A time is infinite if it is
+    not known.
+    """
+
+    age: Array  # [n]: seconds since the item arrived, or else since its first event.
+    idle: Array  # [n]: seconds since its last event, or `age` if it has had none.
+    events: Array  # [n, half-lives]: the count of its events.
+    positives: Array  # [n, half-lives, labels]: the count of those in which each label was true.
+    log_ages: Array  # [n, half-lives]: the sum over its events of log(1 + the item's age).
+
+
 class Side(NamedTuple):
     """What is known of `n` users, or of `n` items.
 
@@ -79,6 +98,11 @@ class Side(NamedTuple):
     features: Mapping[str, Tokens]  # By name: the user's context, or the item's always-on columns.
     rows: Array  # [n, dim]: the tower's cached output, which is zeros on a miss.
     found: Array  # bool[n]: whether the cache has a row.
+    # The run keeps the rest for you. `activity` is None unless requests have a time.
+    activity: Activity | None = None
+    cached: Mapping[str, Tokens] = {}  # An item's token of each of `schema.crossed`, `[n, 1]`.
+    # A user's recent items, newest first: their IDs and each of `schema.crossed`, by column.
+    history: Mapping[str, Tokens] = {}
 
 
 class Model(nnx.Module):
@@ -86,8 +110,8 @@ class Model(nnx.Module):
 
     A subclass has `__init__(self, setup: Setup, rngs: nnx.Rngs)`, `embed_items` and `logits`. The
     other methods are optional. The system adds the caches, as the attributes `item_memory`,
-    `user_memory` and `item_index`, and turns off dropout and batch statistics for whatever is
-    cached or served.
+    `user_memory`, `item_index`, `item_activity` and `user_activity`, and turns off dropout and
+    batch statistics for whatever is cached or served.
     """
 
     if TYPE_CHECKING:
@@ -107,7 +131,7 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def embed_users(self, features: Mapping[str, Tokens]) -> Array:
-        """The user tower, which is used if it is defined and `--users` has features."""
+        """The user tower, over the `features` of `--users`. It is like `embed_items`."""
         raise NotImplementedError
 
     def logits(self, user: Side, item: Side) -> Array:
@@ -124,7 +148,7 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def search_vectors(self, item: Side) -> Array:
-        """The vectors that `recommend` searches for its shortlist, which `logits` then ranks.
+        """Returns for each `item` the vector that `recommend` searches to make its shortlist.
 
         Define it together with `search_queries`, so that their inner product orders a user's items
         roughly as `logits` does. Without the two, the system derives them from `logits`, and the
@@ -136,14 +160,18 @@ class Model(nnx.Module):
         raise NotImplementedError
 
     def search_queries(self, user: Side) -> Array:
-        """For one user, `[1, width]`; or `[1, labels, width]`, with a query for each label."""
+        """Returns one `user`'s query, `[1, width]`, or one for each label, `[1, labels, width]`."""
         raise NotImplementedError
 
     def loss(self, user: Side, item: Side, labels: Array, key: Array) -> tuple[Array, Array]:
         """The loss of each event, by default its log loss. The system leaves out padding and sums.
 
+        A log with positives only does not use it. There the system trains `logits` to rank each
+        event's item above sampled ones.
+
         Args:
-            user, item: As for `logits`.
+            user: The events' users, as for `logits`.
+            item: The events' items.
             labels: float32 `[n, labels]`, each 0 or 1.
             key: A random key, which differs at each step.
 
@@ -154,5 +182,5 @@ class Model(nnx.Module):
         return optax.sigmoid_binary_cross_entropy(logits, labels).sum(axis=1), logits
 
     def optimizer(self, settings: Settings) -> optax.GradientTransformation:
-        """The optimizer of every `nnx.Param`, by default Adam. Each table has its own."""
+        """Returns the optimizer of every `nnx.Param`: by default Adam, as `settings` say."""
         return optax.flatten(optax.adam(settings.learning_rate))

@@ -54,6 +54,11 @@ class Pool:
         """Whether new or retired rows wait for a turn."""
         return bool(len(self._queue) or len(self._retired))
 
+    @property
+    def waiting(self) -> int:
+        """The number of new or changed rows that wait for a turn."""
+        return len(self._queue)
+
     def exists(self, rows: np.ndarray) -> np.ndarray:
         """Whether each row has arrived, and has not retired."""
         return (self._arrival[rows] <= self.now) & (self.now < self._retirement[rows])

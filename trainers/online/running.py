@@ -171,7 +171,7 @@ class Run:
         )
         trainer.streamed = self._streamer.tables
         if self._clock.live:  # Nothing that arrives should wait for the compiler.
-            trainer.compile(self.loop.batcher.without_pools(), bool(self._data.retire_time))
+            self.loop.compile(retiring=bool(self._data.retire_time))
             if judge:
                 scorer.compile()
 

@@ -5,11 +5,11 @@ import numpy as np
 from jmemlayer.storage.processes import Arrays
 
 
-def prefixed(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
-    return {f"{prefix}/{name}": array for name, array in arrays.items()}
+def prefixed(prefix: str, arrays: Arrays, separator: str = "/") -> dict[str, np.ndarray]:
+    return {f"{prefix}{separator}{name}": array for name, array in arrays.items()}
 
 
-def under(prefix: str, arrays: Arrays) -> dict[str, np.ndarray]:
+def under(prefix: str, arrays: Arrays, separator: str = "/") -> dict[str, np.ndarray]:
     """The inverse of `prefixed`."""
-    start = f"{prefix}/"
+    start = prefix + separator
     return {k.removeprefix(start): v for k, v in arrays.items() if k.startswith(start)}

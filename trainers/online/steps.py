@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,15 +18,18 @@ from jmemlayer import deltas
 from jmemlayer.layers.table_layer import TableMetrics, table_layers
 from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.online import cluster
-from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
-from jmemlayer.trainers.online.harness import Harness, Role
-from jmemlayer.trainers.online.index import INDEX, IndexBatch, Layout
+from jmemlayer.trainers.online.activity import TABLES, Role
+from jmemlayer.trainers.online.harness import Harness
+from jmemlayer.trainers.online.index import INDEX, IndexBatch
 from jmemlayer.trainers.online.interface import explaining
 from jmemlayer.trainers.online.metrics import Predictions
 from jmemlayer.trainers.online.model import Model
+from jmemlayer.trainers.online.remembering import Written
+from jmemlayer.trainers.online.step_arrays import StepBatch, TowerBatch
 
 _RETIRED_PER_CALL = 1024
-_INDEXED_PER_CALL = 4096
+_ROWS_PER_CALL = 4096
+_BRIEF_ROWS = (48, 128)
 _DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
 Paths = tuple[str, ...]
 
@@ -65,7 +68,8 @@ class Trainer:
         self.streamed: Paths = ()  # The tables whose changes `take_changes` returns.
         self._changes: list[Any] = []
         # A live step has a batch of events and a turn of the pool.
-        self._indexed_per_call = 2 * harness.settings.batch_size if live else _INDEXED_PER_CALL
+        self._rows_per_call = 2 * harness.settings.batch_size if live else _ROWS_PER_CALL
+        self.brief = False  # Whether a few rows get a small shape, at the price of more compiling.
         gathered = (nnx.state(model, nnx.Param), jnp.int32(0)) if live else None
         self._hold(
             model, optimizer, jnp.zeros((), jnp.uint32), jax.tree.map(jnp.zeros_like, gathered)
@@ -100,20 +104,52 @@ class Trainer:
 
     def _hold(self, model: Model, *rest: Any) -> None:
         self._graph, variables = nnx.split(model)
-        self.state = _unshared(TrainState(variables, *rest))
+        state = _unshared(TrainState(variables, *rest))
         self.capacities = {
             path: layer.table.capacity for path, layer in table_layers(model).items()
         }
-        layouts: Any = None
+        whole = None
         if self.harness.mesh:
             whole = NamedSharding(self.harness.mesh, PartitionSpec())
-            self.state = cluster.replicate_rest(self.state, whole)
-            layouts = jax.tree.map(lambda array: array.sharding, self.state), whole
-        # The same layouts go in and come out, so each of these is compiled once.
-        jit = functools.partial(jax.jit, donate_argnums=0, static_argnums=1, out_shardings=layouts)
-        self._steps, self._retire = jit(self._scan), jit(self._delete)
-        self._refresh = jit(self._pool_step, static_argnums=(1, 2))
-        self._index = jit(self._index_step)
+            state = cluster.replicate_rest(state, whole)
+        self.state, self._whole = state, whole
+        self._steps, self._retire = self._updating(self._scan), self._updating(self._delete)
+        self._refresh = self._updating(self._pool_step, static=1)
+        self._index, self._remember = self._updating(self._index_step), self._updating(self._write)
+        self._recall = self._reading(self._read)
+
+    def _updating(self, function: Callable[..., Any], static: int = 0) -> Any:
+        """Compiles a function of the state, the streamed tables and `static` more constants."""
+
+        def run(leaves: list[Array], *arguments: Any) -> Any:
+            state, result = function(self._structure.unflatten(leaves), *arguments)
+            return jax.tree.leaves(state), result
+
+        run.__name__ = function.__name__
+        # The same layouts go in and come out, so it is compiled once.
+        layouts = self._whole and ([array.sharding for array in self._leaves], self._whole)
+        constants = range(1, 2 + static)
+        return jax.jit(run, donate_argnums=0, static_argnums=constants, out_shardings=layouts)
+
+    def _reading(self, function: Callable[..., Any]) -> Any:
+        def run(leaves: list[Array], *arguments: Any) -> Any:
+            model = nnx.merge(self._graph, self._structure.unflatten(leaves).model)
+            return function(model, *arguments)
+
+        return jax.jit(run, out_shardings=self._whole)
+
+    @property
+    def state(self) -> TrainState:
+        """It is held as a flat list, since taking the tree apart costs more than a small step."""
+        return self._structure.unflatten(self._leaves)
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._leaves, self._structure = jax.tree.flatten(state)
+
+    @state.deleter
+    def state(self) -> None:
+        self._leaves = []
 
     @property
     def model(self) -> Model:
@@ -122,20 +158,13 @@ class Trainer:
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(model, ...)` as a function of the rest, on the model as it is when called."""
-        run = jax.jit(lambda state, *rest: function(nnx.merge(self._graph, state), *rest))
-        return lambda *rest: jax.device_get(run(self.state.model, *rest))
+        run = self._reading(function)
+        return lambda *rest: jax.device_get(run(self._leaves, *rest))
 
     def take_changes(self) -> list[Any]:
         """What the calls since the last one changed in the `streamed` tables."""
         changes, self._changes = self._changes, []
         return changes
-
-    def compile(self, dummy: StepBatch, retiring: bool) -> None:
-        """Compiles for batches like `dummy`, by running it."""
-        self.train(dummy)
-        self._index_some(IndexBatch.empty(Layout.of(self.harness.schema)))
-        if retiring:
-            self._retire_some(np.zeros(0, np.int64))
 
     def train(self, batches: StepBatch) -> StepOutput:
         """Scores each of the stacked batches as it would be served, then learns from it."""
@@ -145,31 +174,57 @@ class Trainer:
         """Caches a tower's output, with no loss. Returns the IDs that each table lost."""
         return self._call(self._refresh, role, batch)
 
-    def index(self, batch: IndexBatch) -> None:
+    def index(self, batch: IndexBatch, now: int) -> None:
         """Caches the vectors by which these items are recommended. Their rows come first."""
-        size = self._indexed_per_call
-        for start in range(0, len(batch.ids), size):
-            self._index_some(IndexBatch(*(array[start : start + size] for array in batch)))
+        for (ids, features, *flags), mask in self._in_parts(batch):
+            part = IndexBatch(jml.int64(ids), jml.int64(features), *flags)
+            self._call(self._index, part, mask, jml.int64(np.array([now])))
+
+    def recall(self, keys: Mapping[Role, np.ndarray]) -> dict[Role, np.ndarray]:
+        """The activity records of these items and users."""
+        kept = {role: ids for role, ids in keys.items() if self.harness.records[role].width}
+        parts = [
+            self._recall(self._leaves, {k: jml.int64(x) for k, x in zip(kept, part, strict=True)})
+            for part, _ in (self._in_parts(list(kept.values())) if kept else ())
+        ]
+        return {
+            role: np.concatenate([_on_host(part[role]) for part in parts])[: len(ids)]
+            if role in kept
+            else np.zeros((len(ids), 0), np.int64)
+            for role, ids in keys.items()
+        }
+
+    def remember(self, written: Mapping[Role, Written]) -> None:
+        """Stores activity records."""
+        kept = {role: each for role, each in written.items() if self.harness.records[role].width}
+        arrays, structure = jax.tree.flatten(
+            {role: (each, np.ones(len(each.ids), bool)) for role, each in kept.items()}
+        )
+        for part, _ in self._in_parts(arrays) if kept else ():
+            wrapped = [jml.int64(x) if x.dtype == np.int64 else x for x in part]
+            self._call(self._remember, structure.unflatten(wrapped))
 
     def retire(self, items: np.ndarray) -> None:
-        """Deletes these keys from the item cache and the index."""
-        for start in range(0, len(items), _RETIRED_PER_CALL):
-            self._retire_some(items[start : start + _RETIRED_PER_CALL])
+        """Deletes these keys from every table of items."""
+        for (ids,), mask in self._in_parts([items], _RETIRED_PER_CALL):
+            self._call(self._retire, jml.int64(ids), mask)
 
-    def _index_some(self, batch: IndexBatch) -> None:
-        count, size = len(batch.ids), self._indexed_per_call
-        ids, features, *flags = (
-            np.concatenate([x, np.zeros((size - count, *x.shape[1:]), x.dtype)]) for x in batch
-        )
-        padded = IndexBatch(jml.int64(ids), jml.int64(features), *flags)
-        self._call(self._index, padded, np.arange(size) < count)
+    def _in_parts(self, arrays: Any, size: int = 0) -> Iterator[tuple[list[np.ndarray], Any]]:
+        """Cuts arrays into parts of one size, padded with zeros. Each comes with a mask.
 
-    def _retire_some(self, items: np.ndarray) -> None:
-        padded = jml.int64(np.pad(items, (0, _RETIRED_PER_CALL - len(items))))
-        self._call(self._retire, padded, np.arange(_RETIRED_PER_CALL) < len(items))
+        Arrays with no rows give one part, with which a call can be compiled.
+        """
+        count = max(map(len, arrays))
+        fitting = [rows for rows in _BRIEF_ROWS if self.brief and count <= rows]
+        size = min([size or self._rows_per_call, *fitting])
+        for start in range(0, max(count, 1), size):
+            yield (
+                [_padded(x[start : start + size], size) for x in arrays],
+                np.arange(size) < count - start,
+            )
 
     def _call(self, function: Any, *arguments: Any) -> Any:
-        self.state, (result, changes) = function(self.state, self.streamed, *arguments)
+        self._leaves, (result, changes) = function(self._leaves, self.streamed, *arguments)
         self._changes += changes
         return result
 
@@ -197,7 +252,7 @@ class Trainer:
         harness, model = self.harness, nnx.merge(self._graph, state.model)
         before = jax.tree.map(jnp.asarray, nnx.state(model, _DENSE))
         with jml.as_served():
-            served_logits, found = harness.serve(model, batch.inputs)
+            served_logits, found = harness.serve(model, batch.inputs, batch.seen)
         key = jax.random.fold_in(jax.random.key(harness.settings.seed), state.step)
         with deltas.collect(model, tables) as changes:
             differentiate = jml.value_and_grad(harness.loss, has_aux=True)
@@ -233,11 +288,28 @@ class Trainer:
         return state._replace(model=nnx.state(model)), (_lost(model), changes)
 
     def _index_step(
-        self, state: TrainState, tables: Paths, batch: IndexBatch, mask: Array
+        self, state: TrainState, tables: Paths, batch: IndexBatch, mask: Array, now: jml.Int64
     ) -> tuple[TrainState, Any]:
         model = nnx.merge(self._graph, state.model)
         with deltas.collect(model, tables) as changes:
-            self.harness.index(model, batch, mask)
+            self.harness.index(model, batch, mask, now)
+        return state._replace(model=nnx.state(model)), (None, changes)
+
+    def _read(self, model: Model, keys: Mapping[Role, jml.Int64]) -> dict[Role, jml.Int64]:
+        return {role: self.harness.recall(model, role, ids) for role, ids in keys.items()}
+
+    def _write(
+        self, state: TrainState, tables: Paths, written: Mapping[Role, tuple[Written, Array]]
+    ) -> tuple[TrainState, Any]:
+        @jml.committing
+        def write(table: jml.MemoryLayer, part: Written, mask: Array) -> None:
+            rows = jnp.zeros((len(mask), 1), jnp.float32)
+            table.write(part.ids, rows, part.records, mask=mask, background=part.background)
+
+        model = nnx.merge(self._graph, state.model)
+        with deltas.collect(model, tables) as changes:
+            for role, part in written.items():
+                write(getattr(model, TABLES[role]), *part)
         return state._replace(model=nnx.state(model)), (None, changes)
 
     def _delete(
@@ -254,6 +326,18 @@ def _unshared(state: TrainState) -> TrainState:
     parts: Any = nnx.split_state(state.model, _DENSE, ...)
     dense, optimizer = jax.tree.map(jnp.array, (parts[0], state.optimizer))
     return state._replace(model=nnx.merge_state(dense, parts[1]), optimizer=optimizer)
+
+
+def _padded(array: np.ndarray, size: int) -> np.ndarray:
+    if len(array) == size:
+        return array
+    padded = np.zeros((size, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def _on_host(records: jml.Int64) -> np.ndarray:
+    return np.asarray(records.words).view(np.int64)[..., 0]
 
 
 def _where(condition: Array, chosen: Any, other: Any) -> Any:

@@ -63,10 +63,15 @@ def as_item_ids(feature: Feature, tokens: Tokens) -> Tokens:
     )
 
 
+def id_salt(role: str) -> np.int64:
+    """Returns what an ID's key is XORed with to make its token, for the `role` "user" or "item"."""
+    return hash_text(f"id:{role}")
+
+
 def id_tokens(role: str, ids: jml.Int64, weights: Any) -> Tokens:
     """IDs as tokens, salted so that user 7 and item 7 have different rows."""
     return {
-        "ids": jml.Int64(ids.words ^ jml.int64(hash_text(f"id:{role}")).words),
+        "ids": jml.Int64(ids.words ^ jml.int64(id_salt(role)).words),
         "weights": weights,
     }
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +20,33 @@ _MEAN_AGE = 32_768  # Of a sampled event, in events.
 _COLUMNS = ("position", "priority", "logits", "found")
 
 
+class Circumstances(NamedTuple):
+    """What else, beside the model, went into the scores of some events. It cannot be redone."""
+
+    item_records: np.ndarray  # int64[n, width]: the activity, as it stood at each event
+    user_records: np.ndarray
+    offsets: np.ndarray  # float32[n]: taken off the logits, if the items were sampled
+
+    @classmethod
+    def none(cls, events: int) -> Circumstances:
+        records = np.zeros((events, 0), np.int64)
+        return cls(records, records, np.zeros(events, np.float32))
+
+
+class Witnessed(NamedTuple):
+    """Consecutive events that were trained on."""
+
+    events: Events
+    predictions: Predictions
+    circumstances: Circumstances
+
+
 @dataclasses.dataclass(frozen=True)
 class Sample:
     """Some events, each with what the model of its time predicted before learning from it."""
 
     events: Events
+    circumstances: Circumstances
     position: np.ndarray  # In the run's events.
     priority: np.ndarray  # The highest are kept.
     logits: np.ndarray
@@ -31,35 +54,39 @@ class Sample:
 
     @classmethod
     def empty(cls, labels: int, features: Sequence[str]) -> Sample:
-        nothing, logits = np.zeros(0), np.zeros((0, labels), np.float32)
-        return cls(Events.empty(labels, features), nothing, nothing, logits, np.zeros(0, bool))
+        events, nothing = Events.empty(labels, features), np.zeros(0)
+        logits, found = np.zeros((0, labels), np.float32), np.zeros(0, bool)
+        return cls(events, Circumstances.none(0), nothing, nothing, logits, found)
 
     @classmethod
-    def of(cls, events: Events, predictions: Predictions, start: int) -> Sample:
+    def of(cls, parts: Sequence[Witnessed], start: int) -> Sample:
         """Drawn from the events that begin at position `start`."""
-        position = start + np.arange(len(events))
+        ends = np.cumsum([len(part.events) for part in parts])
+        position = start + np.arange(ends[-1])
         # With Gumbel noise, the highest priorities are a sample that is weighted by recency.
-        waits = np.random.default_rng(start).standard_exponential(len(events))
+        waits = np.random.default_rng(start).standard_exponential(ends[-1])
         priority = position / _MEAN_AGE - np.log(waits)
-        return cls(events, position, priority, predictions.served_logits, predictions.found)._best()
+        best, drawn = _highest(priority), []
+        for (events, predicted, circumstances), end in zip(parts, ends, strict=True):
+            own = slice(end - len(events), end)
+            served = predicted.served_logits, predicted.found
+            part = cls(events, circumstances, position[own], priority[own], *served)
+            drawn.append(part[np.flatnonzero(best[own])])
+        return _concatenated(drawn)
 
     def __len__(self) -> int:
         return len(self.events)
 
     def __getitem__(self, rows: np.ndarray) -> Sample:
-        return Sample(self.events[rows], *(getattr(self, name)[rows] for name in _COLUMNS))
+        circumstances = Circumstances(*(array[rows] for array in self.circumstances))
+        return Sample(self.events[rows], circumstances, *(getattr(self, k)[rows] for k in _COLUMNS))
 
     def joined(self, other: Sample) -> Sample:
-        columns = (np.concatenate([getattr(self, k), getattr(other, k)]) for k in _COLUMNS)
-        return Sample(Events.joined([self.events, other.events]), *columns)._best()
-
-    def _best(self) -> Sample:
-        if len(self) <= SAMPLE_EVENTS:
-            return self
-        return self[np.argpartition(self.priority, -SAMPLE_EVENTS)[-SAMPLE_EVENTS:]]
+        both = _concatenated([self, other])
+        return both[np.flatnonzero(_highest(both.priority))]
 
     def to_arrays(self) -> Arrays:
-        columns = {name: getattr(self, name) for name in _COLUMNS}
+        columns = {name: getattr(self, name) for name in _COLUMNS} | self.circumstances._asdict()
         names = {"features": np.array(list(self.events.features), str)}
         return prefixed("events", self.events.to_arrays()) | columns | names
 
@@ -69,7 +96,29 @@ class Sample:
         events = Events.from_arrays(under("events", arrays), arrays["features"].tolist())
         blank = pa.nulls(len(events), pa.string())
         text = {name: events.features.get(name, blank) for name in features}
-        return cls(dataclasses.replace(events, features=text), *(arrays[k] for k in _COLUMNS))
+        none = Circumstances.none(len(events))._asdict()  # Checkpoints lack them before version 4.
+        circumstances = Circumstances(**{name: arrays.get(name, x) for name, x in none.items()})
+        events = dataclasses.replace(events, features=text)
+        return cls(events, circumstances, *(arrays[name] for name in _COLUMNS))
+
+
+def _highest(priority: np.ndarray) -> np.ndarray:
+    """Marks the events that a sample has room for."""
+    if len(priority) <= SAMPLE_EVENTS:
+        return np.ones(len(priority), bool)
+    kept = np.zeros(len(priority), bool)
+    kept[np.argpartition(priority, -SAMPLE_EVENTS)[-SAMPLE_EVENTS:]] = True
+    return kept
+
+
+def _concatenated(samples: Sequence[Sample]) -> Sample:
+    samples = [each for each in samples if len(each)] or samples[:1]
+    circumstances = zip(*(each.circumstances for each in samples), strict=True)
+    return Sample(
+        Events.joined([each.events for each in samples]),
+        Circumstances(*map(np.concatenate, circumstances)),
+        *(np.concatenate([getattr(each, name) for each in samples]) for name in _COLUMNS),
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,6 +11,7 @@ from jax import Array, lax
 import jmemlayer as jml
 from jmemlayer.trainers import Model, Setup, Side, Tokens, embed_columns
 from jmemlayer.trainers.ranker.head import HIDDEN, Embedded, Head
+from jmemlayer.trainers.ranker.signals import Signals
 
 _HIDDEN_SHARE = 0.3
 _MISS_LOSS_WEIGHT = 0.1
@@ -46,6 +47,9 @@ class Ranker(Model):
         if schema.user_features:
             self.user_tower = Tower(dim, rngs)
         self.head = Head(dim, schema, rngs)
+        self.signals = (
+            Signals(dim, schema, rngs) if schema.history or schema.encoding.time else None
+        )
 
     def embed_items(self, features: Mapping[str, Tokens]) -> Array:
         return self.item_tower(self.tower_embeddings, features)
@@ -54,10 +58,14 @@ class Ranker(Model):
         return self.user_tower(self.tower_embeddings, features)
 
     def logits(self, user: Side, item: Side) -> Array:
-        return self.head(*self._embedded(user, item))
+        added, item = self._signals(user, item)
+        return self.head(*self._embedded(user, item)) + added
 
     def search_vectors(self, item: Side) -> Array:
-        return self.head.search_vectors(self._embed(item, item.id))
+        added, item = self._signals(None, item)
+        return (
+            self.head.search_vectors(self._embed(item, item.id)).at[:, : added.shape[1]].add(added)
+        )
 
     def search_queries(self, user: Side) -> Array:
         return self.head.search_queries(self._embed(user, user.id))
@@ -68,11 +76,18 @@ class Ranker(Model):
         A second loss scores each event as one of those. It trains only the head's stand-ins, so
         hits pay nothing for it.
         """
+        added, item = self._signals(user, item)
         sides = self._embedded(user, item)
-        logits = self.head(*sides)
+        logits = self.head(*sides) + added
         miss_logits = self.head.frozen_but_for_stand_ins()(*lax.stop_gradient(_miss(*sides, key)))
+        miss_logits += lax.stop_gradient(added)
         hit, miss = (optax.sigmoid_binary_cross_entropy(z, labels) for z in (logits, miss_logits))
         return (hit + _MISS_LOSS_WEIGHT * miss).sum(axis=1), logits
+
+    def _signals(self, user: Side | None, item: Side) -> tuple[Array, Side]:
+        if self.signals is None:
+            return jnp.zeros_like(self.head.bias[...])[None], item
+        return self.signals(user, item)
 
     def _embedded(self, user: Side, item: Side) -> tuple[Embedded, Embedded]:
         if_found: Tokens = {**item.id, "weights": item.id["weights"] * item.found[:, None]}
