@@ -73,7 +73,7 @@ def fit_feature(
     some = kinds.spread(text, TELLING_CELLS * 10)
     values = cells.split_lists(some, spaced)[0] if kind == "list" else text
     fold_case = not is_id and kinds.ignores_case(name, values, kind == "list")
-    feature = Feature(name, kind, fold_case=fold_case, split_at_spaces=spaced)
+    feature = Feature(name, kind, fold_case=bool(fold_case), split_at_spaces=bool(spaced))
 
     if kind == "list":
         return _fit_list(feature, parts, early, bool(declared), place)
