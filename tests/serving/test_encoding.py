@@ -26,6 +26,7 @@ ENCODING = Encoding(
 )
 
 
+VECTOR = Feature("place", "vector", length=2, center=(1.0, 1.0), scale=2.0)
 REMEMBERING = (
     Feature("city", fold_case=True),
     Feature("tags", "list", length=3),
@@ -128,6 +129,50 @@ def test_numbers_share_a_token_within_a_bin():
     assert middle == same == tokens(feature, np.array([3]))[0]
     assert len({*low, *middle, *high, *text}) == 4
     assert empty == []
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Paris, PARIS: what's on?", "paris paris what s on"),
+        ("Große ΟΔΟΣ ﬁve 😀", "grosse οδος five"),  # noqa: RUF001
+        ("東京タワー、iPhone15の夜", "東京 京タ タワ ワー iphone15 の夜"),
+        ("हिन्दी भाषा 夜", "हिन्दी भाषा 夜"),
+        ("?!", ""),
+    ],
+)
+def test_a_text_has_a_token_for_each_word(text, words):
+    feature = Feature("title", "text", length=8)
+    each = tokens(feature, words.split())
+    assert all(len(own) == 1 for own in each) and len({*map(tuple, each)}) == len({*words.split()})
+    assert tokens(feature, [None, text, "x"])[:2] == [[], [token for (token,) in each]]
+
+
+def test_a_word_has_the_key_of_the_format():
+    feature = Feature("title", "text")
+    factors = [xxhash.xxh3_64_intdigest(f"letter:{place}".encode()) | 1 for place in range(2)]
+    key = (ord("o") * factors[0] + ord("k") * factors[1]) % 2**64
+    assert (feature.tokenize(["OK"])[0] ^ feature.salt).view(np.uint64).item() == key
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        *(["[3, 5.0]"], ["3 5"], ["[ 3.\n 5e0]"], ["{3,5}"], ["3;5"], ['["3", "5"]'], [[3, 5]]),
+        *(np.float32([[3, 5]]), jax.numpy.array([[3.0, 5]]), pa.array([[0.0], [3, 5]])[1:]),
+    ],
+)
+def test_a_vector_is_the_same_however_it_is_written(values):
+    encoded = VECTOR.encode(values)
+    assert (encoded["values"].tolist(), encoded["weights"].tolist()) == ([[1, 2]], [[1]])
+
+
+def test_missing_numbers_are_average_and_a_missing_vector_is_unknown():
+    encoded = VECTOR.encode(["[3, null]", "inf,5", "3,", "[nan, nan]", "[]", None])
+    assert encoded["values"].tolist() == [[1, 0], [0, 2], [1, 0]] + [[0, 0]] * 3
+    assert encoded["weights"].ravel().tolist() == [1, 1, 1, 0, 0, 0]
+    left_out = Encoding("user", "item", always_on=(VECTOR,)).example()["place"]
+    assert left_out["values"].tolist() == [[0, 0]] * 2
 
 
 AWKWARD = [*'aB7 ,|;\n\0[]"ß，', "null", "True", "0", ".0", "-", "E+2", "e+18", "sku"]  # noqa: RUF001

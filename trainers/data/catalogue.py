@@ -62,7 +62,7 @@ class Catalogue:
 
     Args:
         features: The columns that describe an ID.
-        records: The first update.
+        records: What `records` returned; or only "keys", to give the rows their order.
         room: The number of rows to allocate at once. It grows past that if it must.
     """
 
@@ -82,7 +82,9 @@ class Catalogue:
         self._indexes = [np.zeros((2, 0), np.int64)] * 2
         if records and "arrival" in records and "spellings" not in records:
             records = {**records, "spellings": _recovered_spellings(records["keys"])}
-        self.update(records or {})
+        rows = self._add_rows(records["keys"] if records else self.keys)
+        if records and "arrival" in records:
+            self._take(rows, records["arrival"], records)
 
     def __len__(self) -> int:
         return self._length
@@ -171,33 +173,7 @@ class Catalogue:
         known, rows = len(self), self._add_rows(records["keys"])
         if "arrival" not in records:  # It only gives the rows their order.
             return np.arange(known, len(self))
-        times = self._times_of(rows, records["arrival"])
-        picked = last_of_each(in_order(rows, times) if (times > ALWAYS).any() else rows)
-        rows, times = rows[picked], times[picked]
-        arrival, since = self._arrays["arrival"][rows], self._arrays["since"][rows]
-        is_last = (np.diff(rows, append=-1) != 0) & (times >= since)
-
-        # The arrival of a row that has no record yet is NEVER.
-        if len(old := rows[is_last & (times > since) & (arrival < NEVER)]):
-            replaced = self._last.records(old)
-            self._past.add(old, self._arrays["since"][old], replaced, np.arange(len(old)))
-        changed = np.zeros(len(rows), bool)
-        changed[~is_last] = self._past.add(
-            rows[~is_last], times[~is_last], records, picked[~is_last]
-        )
-        changed[is_last] = self._write_last(rows[is_last], times[is_last], records, picked[is_last])
-        changed |= arrival == NEVER
-        np.minimum.at(self._arrays["arrival"], rows, times)
-
-        # A record that comes before a row's first one turns that one into a change.
-        moments = np.stack([np.append(times, arrival), np.append(rows, rows)])[
-            :, np.tile(changed, 2)
-        ]
-        is_change = (moments[0] > self._arrays["arrival"][moments[1]]) & (moments[0] < NEVER)
-        is_change[changed.sum() :] &= (times < arrival)[changed]
-        if is_change.any():
-            self._changes = _merged(self._changes, np.unique(moments[:, is_change], axis=1))
-        return np.unique(rows[changed])
+        return self._take(rows, self._times_of(rows, records["arrival"]), records)
 
     def forget(self, time: int) -> None:
         """Frees, now and then, records that were replaced before `time`.
@@ -230,7 +206,7 @@ class Catalogue:
         self.update({"keys": keys, "arrival": times} | column)
 
     def records(self) -> Arrays:
-        """An update that rebuilds it."""
+        """All its records, from which it can be built again."""
         rows, past = slice(len(self)), self._past
         last = self._lifetimes(rows, self._arrays["since"][rows]) | self._last.records(rows)
         if not len(past):
@@ -300,6 +276,34 @@ class Catalogue:
         for name, value in (("keys", new), ("arrival", NEVER), ("since", ALWAYS)):
             self._arrays[name][added] = value
         return rows
+
+    def _take(self, rows: np.ndarray, times: np.ndarray, records: Arrays) -> np.ndarray:
+        picked = last_of_each(in_order(rows, times) if (times > ALWAYS).any() else rows)
+        rows, times = rows[picked], times[picked]
+        arrival, since = self._arrays["arrival"][rows], self._arrays["since"][rows]
+        is_last = (np.diff(rows, append=-1) != 0) & (times >= since)
+
+        # The arrival of a row that has no record yet is NEVER.
+        if len(old := rows[is_last & (times > since) & (arrival < NEVER)]):
+            replaced = self._last.records(old)
+            self._past.add(old, self._arrays["since"][old], replaced, np.arange(len(old)))
+        changed = np.zeros(len(rows), bool)
+        changed[~is_last] = self._past.add(
+            rows[~is_last], times[~is_last], records, picked[~is_last]
+        )
+        changed[is_last] = self._write_last(rows[is_last], times[is_last], records, picked[is_last])
+        changed |= arrival == NEVER
+        np.minimum.at(self._arrays["arrival"], rows, times)
+
+        # A record that comes before a row's first one turns that one into a change.
+        moments = np.stack([np.append(times, arrival), np.append(rows, rows)])[
+            :, np.tile(changed, 2)
+        ]
+        is_change = (moments[0] > self._arrays["arrival"][moments[1]]) & (moments[0] < NEVER)
+        is_change[changed.sum() :] &= (times < arrival)[changed]
+        if is_change.any():
+            self._changes = _merged(self._changes, np.unique(moments[:, is_change], axis=1))
+        return np.unique(rows[changed])
 
     def _times_of(self, rows: np.ndarray, times: np.ndarray) -> np.ndarray:
         """Gives a record that has no time the latest of those that came before it for its row."""

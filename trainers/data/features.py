@@ -23,6 +23,7 @@ TELLING_VECTORS = 32  # The mean of fewer than these is too noisy to subtract.
 MAX_WORDS = 128
 _MIN_WORDS, _EARLY_WORDS, _EARLY_MEMBERS = 8, 32, 16
 _ALWAYS_WHOLE = 64  # No list this short is taken for an outlier.
+_TELLING_LISTS = 100  # Among fewer than these, none is.
 _FITTED_ELEMENTS = 2**22  # Of the vectors that a mean is taken from.
 _QUANTITY = r"^(-?\p{Sc}\pZ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(\pZ?[%\p{Sc}]|\pZ\pL{1,5}))$"
 _WHERE = "under [columns] in a --config file"
@@ -111,7 +112,8 @@ def list_length(counts: np.ndarray, keep_outliers: bool) -> int:
     thousand, if they are several times as long as all the others.
     """
     lengths = np.flatnonzero(counts)
-    if not (keep_outliers or (total := counts.sum()) < 100):
+    if not keep_outliers:
+        total = counts.sum()
         usual = int(np.searchsorted(np.cumsum(counts), total - max(1, total // 1000)))
         if len(kept := lengths[lengths <= max(4 * usual, _ALWAYS_WHOLE)]) < len(lengths):
             lengths = np.append(kept, _EARLY_MEMBERS)
@@ -170,7 +172,7 @@ def _fit_list(
     feature: Feature, parts: Iterable[pa.Array], early: bool, declared: bool, place: str
 ) -> tuple[Feature, list[str]]:
     counts = sum((count_lengths(feature, part) for part in parts), count_lengths(feature, []))
-    length = list_length(counts, keep_outliers=declared)
+    length = list_length(counts, keep_outliers=declared or counts.sum() < _TELLING_LISTS)
     if early:
         length = with_room(length)
     notes = []
