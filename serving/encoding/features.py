@@ -42,8 +42,8 @@ class Tokens(TypedDict):
     """
 
     ids: jml.Int64  # [n, width]
-    weights: np.ndarray  # float32[n, width]
-    values: NotRequired[np.ndarray]  # Only for a vector: float32[n, length], zeros if unknown.
+    weights: Any  # float32[n, width]
+    values: NotRequired[Any]  # Only for a vector: float32[n, length], zeros if unknown.
 
 
 def canonical_name(name: str) -> str:

@@ -135,7 +135,7 @@ def test_numbers_share_a_token_within_a_bin():
     ("text", "words"),
     [
         ("Paris, PARIS: what's on?", "paris paris what s on"),
-        ("Große ΟΔΟΣ ﬁve 😀", "grosse οδος five"),  # noqa: RUF001
+        ("Große ΟΔΟΣ ﬁve 😀", "grosse οδος five"),
         ("東京タワー、iPhone15の夜", "東京 京タ タワ ワー iphone15 の夜"),
         ("हिन्दी भाषा 夜", "हिन्दी भाषा 夜"),
         ("?!", ""),

@@ -107,7 +107,7 @@ class Catalogue:
     def spellings(self) -> np.ndarray:
         return self._arrays["spellings"][: len(self)]
 
-    def has_retired(self, rows: np.ndarray, now: int) -> np.ndarray:
+    def has_retired(self, rows: np.ndarray, now: np.ndarray | int) -> np.ndarray:
         return (rows >= 0) & (self._arrays["retirement"][rows] <= now)
 
     def rows_of(self, keys: np.ndarray) -> np.ndarray:
@@ -203,7 +203,7 @@ class Catalogue:
         keys = np.array([int(key) for key, _, _ in names], np.int64)
         times = np.array([int(time or ALWAYS) for _, _, time in names], np.int64)
         column = encode_column(feature, number, pa.array(values.values(), pa.string()))
-        self.update({"keys": keys, "arrival": times} | column)
+        self.update({"keys": keys, "arrival": times, **column})
 
     def records(self) -> Arrays:
         """All its records, from which it can be built again."""
@@ -239,7 +239,7 @@ class Catalogue:
 
     def _read(self, numbers: Sequence[int], rows: np.ndarray, at: When) -> list[Arrays]:
         earlier, places = self._past_places(rows, at)
-        columns = []
+        columns: list[Arrays] = []
         for number in numbers:
             width = self.features[number].width
             arrays = self._last[number].read(np.ravel(rows), width)
@@ -259,7 +259,7 @@ class Catalogue:
         places = self._past.find(rows[earlier], times[earlier])
         return earlier[places >= 0], places[places >= 0]
 
-    def _lifetimes(self, rows: np.ndarray | slice, times: np.ndarray) -> Arrays:
+    def _lifetimes(self, rows: np.ndarray | slice, times: np.ndarray) -> dict[str, np.ndarray]:
         names = ("keys", "retirement", "spellings")
         return {name: self._arrays[name][rows] for name in names} | {"arrival": times}
 

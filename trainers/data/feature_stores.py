@@ -139,7 +139,7 @@ class FeatureStores:
             changed |= store.write(slots, records, picked)
         return changed
 
-    def records(self, slots: np.ndarray | slice) -> Arrays:
+    def records(self, slots: np.ndarray | slice) -> dict[str, np.ndarray]:
         """What `write` would take to fill other slots with these."""
         return {k: array for store in self._stores for k, array in store.records(slots).items()}
 

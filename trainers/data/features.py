@@ -148,7 +148,7 @@ def _fit_vector(name: str, column: pa.Array, length: int, place: str) -> tuple[F
             f"{place}: {damaged:,} of {len(rows):,} vectors that were sampled have a number that is"
             " missing or infinite. The column's mean is used in its place."
         )
-    sizes = np.abs(rows).max(axis=1).filled(0) if len(rows) else np.zeros(0)
+    sizes = np.abs(rows.filled(0)).max(axis=1)
     if sizes.any():  # One huge row would otherwise scale the others to nothing.
         rows = rows[sizes <= 100 * np.median(sizes[sizes > 0])]
     center = rows.mean(axis=0).filled(0) if len(rows) >= TELLING_VECTORS else np.zeros(0)

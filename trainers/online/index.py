@@ -66,7 +66,7 @@ class Layout:
             if feature.kind != "vector":
                 return {"ids": ids, "weights": weights}
             bits = packed.words[:, 1:].reshape(-1, 2 * (_words(feature) - 1))[:, : feature.length]
-            values: Any = lax.bitcast_convert_type(bits, jnp.float32)
+            values = lax.bitcast_convert_type(bits, jnp.float32)
             return {"ids": ids, "weights": weights, "values": values}
 
         return {f.name: unpacked(f, features[:, part]) for f, part in self._parts()}
