@@ -3,15 +3,15 @@
 import csv
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
 
-from jmemlayer.trainers.data import files
+from jmemlayer.trainers.data import database, files, parts
 from jmemlayer.trainers.data.csv_text import MAX_RECORD_BYTES, MAX_TITLE_LINES
 from jmemlayer.trainers.data.loaders import Reject
-from jmemlayer.trainers.data.records import Records, Wanted
+from jmemlayer.trainers.data.records import Columns, Records
 from jmemlayer.trainers.errors import InputError
 
 _SHOWN_BYTES = 1000
@@ -23,22 +23,25 @@ class BlockParser:
     Args:
         file: Names it in records and errors.
         start: The first bytes of its text.
-        required: The columns by which a CSV file's header is found.
-        wanted: Chooses the columns to read.
+        columns: What is asked of them.
+        root: The file, folder or glob that is followed.
         scratch: A folder for the copy that DuckDB reads.
     """
 
     def __init__(
-        self, file: Path, start: bytes, required: Sequence[str], wanted: Wanted, scratch: Path
+        self, file: Path, start: bytes, columns: Columns, root: Path, scratch: Path
     ) -> None:
         is_csv = files.format_of(file) == "csv"
-        self._file, self._wanted, self._required = file, wanted, required if is_csv else ()
+        self._file, self._partitions = file, files.partitions(file, root)
+        # A block of JSON may lack any key.
+        self._columns = columns if is_csv else columns._replace(required=())
+        self._csv: parts.Part | None = None
         self._copy = scratch / ("block.csv" if is_csv else "block.jsonl")
         self.header, self._separator = b"", ""  # The header has all the lines above it too.
         if is_csv:
             lines = [line + b"\n" for line in start.split(b"\n", MAX_TITLE_LINES)[:-1]]
             try:
-                part = self._open(b"".join(lines))
+                self._csv = part = self._open(b"".join(lines))
             except InputError as error:
                 raise InputError(f"{file}: {self._cause(error)}") from None
             assert part.dialect
@@ -82,8 +85,8 @@ class BlockParser:
         rejects: list[Reject] = []
         try:
             part = self._open(self.header + b"".join(records))
-            source = str(self._file)
-            read = list(part.read(self._wanted, lambda *why: rejects.append(Reject(source, *why))))
+            source, wanted = str(self._file), self._columns.wanted
+            read = list(part.read(wanted, lambda *why: rejects.append(Reject(source, *why))))
         except InputError as error:
             cause = self._cause(error)
         else:
@@ -115,16 +118,16 @@ class BlockParser:
                 b'"' not in record or _lines_in_record([record], self._separator) > 0
                 for record in records
             ]
-        with files.connect() as database:
-            lines = database.from_arrow(pa.table({"bytes": pa.array(records, pa.binary())}))
+        with database.connect() as connection:
+            lines = connection.from_arrow(pa.table({"bytes": pa.array(records, pa.binary())}))
             sound = lines.select("try(json_keys(decode(bytes))) AS names").select(
                 "coalesce(len(names) > 0 AND len(names) = list_unique(names), false)"
             )
             return sound.to_arrow_table().column(0).to_pylist()
 
-    def _open(self, text: bytes) -> files.Part:
+    def _open(self, text: bytes) -> parts.Part:
         self._copy.write_bytes(text)
-        return files.open_part(self._copy, self._required, self._copy)
+        return self._csv or parts.open_part(self._copy, self._columns, self._partitions)
 
     def _cause(self, error: InputError) -> str:
         return str(error).removeprefix(f"{self._copy}: ")

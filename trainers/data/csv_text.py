@@ -6,13 +6,14 @@ import io
 import itertools
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from jmemlayer.serving.encoding.features import canonical_name
+from jmemlayer.trainers.data.records import Columns
 from jmemlayer.trainers.errors import InputError
 
 MAX_TITLE_LINES = 100
@@ -26,17 +27,19 @@ class Dialect(NamedTuple):
 
     names: tuple[str, ...]
     separator: str
-    line: int  # From 1.
+    line: int  # From 1; or 0 if the file has none.
     compression: str | None
 
 
-def find_dialect(path: Path, compression: str | None, required: Sequence[str]) -> Dialect:
-    """The first line that holds the `required` columns, or else the most of them."""
+def find_dialect(path: Path, compression: str | None, columns: Columns) -> Dialect:
+    """The header is the first line that holds the required columns, or else the most of them."""
     with _open(path, compression) as text:
         lines = text.read(MAX_RECORD_BYTES).split("\n", MAX_TITLE_LINES)[:MAX_TITLE_LINES]
     if not any(line.strip() for line in lines):
         raise InputError(f"{path}: the file is empty")
-    wanted = set(map(canonical_name, required))
+    if columns.header:
+        return _given_dialect(path, compression, columns, lines)
+    wanted = set(map(canonical_name, columns.required))
 
     def fit(header: Dialect) -> tuple[int, bool, int, int]:
         held = len(wanted.intersection(map(canonical_name, header.names)))
@@ -52,6 +55,22 @@ def find_dialect(path: Path, compression: str | None, required: Sequence[str]) -
     )
     "".join(header.names).encode()  # Raises for a header that is not UTF-8. DuckDB checks the rows.
     return header
+
+
+def _given_dialect(
+    path: Path, compression: str | None, columns: Columns, lines: list[str]
+) -> Dialect:
+    """The separator is the one that cuts the most lines into as many fields as there are names."""
+    names, filled = tuple(columns.header), [line for line in lines if line.strip()]
+    fitting = {s: sum(len(_split(line, s)) == len(names) for line in filled) for s in _SEPARATORS}
+    separator = max(fitting, key=fitting.__getitem__)
+    if not fitting[separator]:
+        fields = max(len(_split(filled[0], each)) for each in _SEPARATORS)
+        cause = f"{columns.header_flag} names {len(names)} columns, and the first row has {fields}"
+        raise InputError(f"{path}: {cause}")
+    # Among the parts of a source, some may have the header and others not.
+    has_one = [*map(canonical_name, _split(lines[0], separator))] == [*map(canonical_name, names)]
+    return Dialect(names, separator, int(has_one), compression)
 
 
 @contextlib.contextmanager

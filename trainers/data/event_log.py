@@ -1,61 +1,74 @@
-"""Sorts events by time on disk, and reads any stretch of them back."""
+"""Keeps a log's events on disk in order of time, and reads any stretch of them back."""
 
 import copy
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import xxhash
 
 from jmemlayer.serving.encoding import cells, spelling
+from jmemlayer.trainers.data.batching import BATCH_ROWS, ahead, gathered
+from jmemlayer.trainers.data.block_file import BlockFile
 from jmemlayer.trainers.data.events import Events
-from jmemlayer.trainers.data.files import BATCH_ROWS, connect, literal_path
+from jmemlayer.trainers.data.ordering import Orderer, sort_on_disk
 
-_BLOCK_ROWS = 8192
+_KEYS = ("time", "user", "item")
 _EVENTS_PER_STRAY = 100
 _DAY = 86_400 * 10**6
+_DISTINCT_ROWS = 2**20  # At least this many cells are gathered before repeats are dropped.
+_DISTINCT_BYTES = 2**26
 
 
 class EventLog:
-    """A log in time order, in files under `scratch`. Its memory does not follow its length.
+    """A log in order of time, in a file under `scratch`. Its memory does not follow its length.
 
-    Events of equal time are ordered by their content, so the order of rows has no effect.
+    Args:
+        parts: The events, in any order.
+        labels: How many each event has.
+        features: Their names. A feature keeps its Arrow type, or is text if the parts differ.
+        scratch: An existing folder.
     """
 
     def __init__(
         self, parts: Iterable[Events], labels: int, features: Sequence[str], scratch: Path
     ) -> None:
-        self._scratch = scratch
-        self._parsed = scratch / "events.parquet"
-        # The user's names stay out of the files and the SQL.
+        # The user's names stay out of the file and the SQL.
         self._labels = [f"label{i}" for i in range(labels)]
         self._features = {name: f"feature{i}" for i, name in enumerate(features)}
-        self._condition = "true"
-        self._write_parsed(parts)
-        self._starts = np.cumsum([0, *self._write_sorted(scratch / "events.arrow")])
-        self._length = int(self._starts[-1])
-        self._file = pa.OSFile(str(scratch / "events.arrow"))  # A memory map would fill memory.
-        self._blocks = pa.ipc.open_file(self._file)
+        self._types: dict[str, pa.DataType] = {}  # Of the features in the first part.
+        self._mixed: set[str] = set()
+        self._converters: dict[str, Callable[[pa.Array], pa.Array]] = {}
+        orderer, batches = Orderer(), gathered(map(self._as_batch, parts))
+        self._file = BlockFile(scratch / "events.arrow", orderer.order(batches))
+        if not orderer.succeeded:
+            unsorted = self._file
+            try:
+                rows = sort_on_disk(unsorted.stream(), unsorted.row_bytes, scratch / "spill")
+                self._file = BlockFile(scratch / "sorted.arrow", ahead(rows))
+            finally:
+                unsorted.close()
+        self._length = len(self._file)
 
     def __len__(self) -> int:
         return self._length
 
+    def close(self) -> None:
+        self._file.close()
+
     def first(self, count: int) -> Self:
-        """A view of the first `count` events, which shares this log's files."""
-        view, last = copy.copy(self), self.read(count - 1, count)
-        view._length, view._condition = count, "false"
-        if count:
-            view._condition = f"(time, tie) <= ({last.time[0]}, {_scramble(last)[0]}::UBIGINT)"
+        """Returns a view of the first `count` events, which shares this log's file."""
+        view = copy.copy(self)
+        view._length = count
         return view
 
     def time_at(self, position: int) -> int:
-        return int(self.read(position, position + 1).time[0])
+        return int(self._times(position, position + 1)[0])
 
     @functools.cached_property
     def horizon(self) -> int:
@@ -65,111 +78,128 @@ class EventLog:
         both a tenth of the log's span and a hundred of its mean gaps.
         """
         most = min(max(len(self) // _EVENTS_PER_STRAY, 1), BATCH_ROWS)
-        times = self.read(len(self) - most - 1, len(self)).time
+        times = self._times(max(len(self) - most - 1, 0), len(self))
         # The span leaves out as many at its start, where an event may be dated 1970.
         span = max(int(times[0]) - self.time_at(min(most, len(self) - 1)), 0)
         longest = span * max(0.1, _EVENTS_PER_STRAY / len(self)) or _DAY
         gaps = np.flatnonzero(np.diff(times.astype(np.float64)) > longest)
         return int(times[gaps[0] if len(gaps) else -1])
 
-    def close(self) -> None:
-        self._file.close()
+    def convert(self, feature: str, converter: Callable[[pa.Array], pa.Array]) -> None:
+        """From now on, `read` puts the cells of `feature` through `converter`."""
+        self._converters[feature] = converter
 
     def read(self, start: int, stop: int) -> Events:
-        """The events at these positions, as far as the log goes."""
+        """Returns the events at these positions, as far as the log goes."""
         start, stop = max(start, 0), min(stop, len(self))
         if start >= stop:
             return Events.empty(len(self._labels), list(self._features))
-        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
-        rows = pa.concat_batches([self._blocks.get_batch(i) for i in range(first, last + 1)])
-        rows = rows.slice(start - self._starts[first], stop - start)
+        rows = self._file.read(start, stop)
+        features = {name: self._cells(rows, name) for name in self._features}
         return Events(
-            time=rows["time"].to_numpy(),
-            user=rows["user"].to_numpy(),
-            item=rows["item"].to_numpy(),
+            *(rows[name].to_numpy() for name in _KEYS),
             spellings=spelling.from_arrow(rows["spelling"]),
-            labels=np.stack([cells.flags(rows[name]) for name in self._labels], axis=1),
-            features={name: rows[stored] for name, stored in self._features.items()},
+            labels=self._labels_of(rows),
+            features=features
+            | {k: convert(features[k]) for k, convert in self._converters.items()},
         )
 
     def digest(self) -> str:
-        """Of the events in their order, whatever files they came from."""
+        """Returns a hash of the events in their order, whatever files they came from."""
         digest = xxhash.xxh3_64()
         for start in range(0, len(self), BATCH_ROWS):
-            events = self.read(start, start + BATCH_ROWS)
-            for numbers in (events.time, events.user, events.item, events.labels):
-                digest.update(numbers.tobytes())
-            for column in events.features.values():
-                text = column.fill_null("")
-                digest.update(pc.binary_length(text).to_numpy().tobytes())
-                whole = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "")
-                digest.update(whole[0].as_buffer())
+            stop = min(start + BATCH_ROWS, len(self))
+            rows = self._file.read(start, stop, [*_KEYS, *self._labels])
+            for numbers in (*(rows[name].to_numpy() for name in _KEYS), self._labels_of(rows)):
+                digest.update(numbers.data)
+            for name in self._features:
+                parts = [_lengths_and_bytes(part) for part in self._column(name, start, stop)]
+                for content in itertools.chain(*zip(*parts, strict=True)):
+                    digest.update(content)
         return digest.hexdigest()
 
     def sample(self, feature: str, stride: int) -> pa.Array:
-        """Every `stride`-th cell of a feature's column."""
-        picked = [pa.array([], pa.string())]
-        for index, start in enumerate(self._starts[self._starts < len(self)]):
-            column = self._blocks.get_batch(index)[self._features[feature]][: len(self) - start]
-            picked.append(column.take(np.arange(-start % stride, len(column), stride)))
-        return pa.concat_arrays(picked)
+        """Returns every `stride`-th cell of a feature's column."""
+        picked, start = [], 0
+        for part in self._column(feature, 0, len(self)):
+            picked.append(part.take(np.arange(-start % stride, len(part), stride)))
+            start += len(part)
+        return pa.concat_arrays(picked) if picked else pa.array([], pa.string())
 
     def distinct_users(self) -> Iterator[np.ndarray]:
-        return (keys.to_numpy() for keys in self._distinct("user"))
+        return self._distinct_keys("user")
 
     def distinct_items(self) -> Iterator[np.ndarray]:
-        return (keys.to_numpy() for keys in self._distinct("item"))
+        return self._distinct_keys("item")
 
     def distinct_cells(self, feature: str) -> Iterator[pa.Array]:
-        return self._distinct(self._features[feature])
+        """Yields a feature's cells in parts. Only lists and very many values come twice."""
+        parts = self._column(feature, 0, len(self))
+        if feature in self._types and self._types[feature].num_fields:
+            return parts
+        return _distinct(parts, _DISTINCT_BYTES)
 
-    def _distinct(self, stored: str) -> Iterator[pa.Array]:
-        return (rows[0] for rows in self._query(f'SELECT DISTINCT "{stored}" FROM log', BATCH_ROWS))
+    def _distinct_keys(self, name: str) -> Iterator[np.ndarray]:
+        # They fit in memory, since the tables have a row for each.
+        parts = (rows[0] for rows in self._file.blocks(0, len(self), [name]))
+        return (keys.to_numpy() for keys in _distinct(parts, np.inf))
 
-    def _query(self, sql: str, rows: int) -> Iterator[pa.RecordBatch]:
-        with connect(spill=self._scratch / "spill") as database:
-            log = f"FROM read_parquet(?, hive_partitioning = false) WHERE {self._condition}"
-            try:
-                result = database.sql(
-                    f"WITH log AS ({log}) {sql}", params=[literal_path(self._parsed)]
-                )
-                yield from result.to_arrow_reader(rows)
-            except duckdb.IOException as error:  # Such as a full disk.
-                raise OSError(str(error)) from None
+    def _times(self, start: int, stop: int) -> np.ndarray:
+        return self._file.read(start, stop, ["time"])[0].to_numpy()
 
-    @functools.cached_property
-    def _schema(self) -> pa.Schema:
-        return pa.schema(
-            [(name, pa.int64()) for name in ("time", "user", "item")]
-            + [(name, pa.bool_()) for name in self._labels]
-            + [(name, pa.string()) for name in self._features.values()]
-            + [("spelling", pa.binary())]
-        )
+    def _labels_of(self, rows: pa.RecordBatch) -> np.ndarray:
+        return np.stack([rows[name].to_numpy(zero_copy_only=False) for name in self._labels], 1)
 
-    def _write_parsed(self, parts: Iterable[Events]) -> None:
-        schema = self._schema.append(pa.field("tie", pa.uint64()))
-        with pq.ParquetWriter(self._parsed, schema, use_dictionary=False) as writer:
-            for events in parts:
-                columns = [events.time, events.user, events.item, *events.labels.T]
-                columns += [*events.features.values(), events.spellings, _scramble(events)]
-                writer.write_batch(pa.record_batch(columns, schema=schema))
+    def _column(self, feature: str, start: int, stop: int) -> Iterator[pa.Array]:
+        stored = self._features[feature]
+        blocks = self._file.blocks(start, stop, [stored, f"{stored}_text"])
+        return (self._cells(rows, feature) for rows in blocks)
 
-    def _write_sorted(self, path: Path) -> list[int]:
-        names = [f'"{name}"' for name in self._schema.names]
-        order = ", ".join([names[0], "tie", *names[1:]])
-        sizes = []
-        with pa.ipc.new_file(str(path), self._schema) as writer:
-            query = f"SELECT {', '.join(names)} FROM log ORDER BY {order}"
-            for block in self._query(query, _BLOCK_ROWS):
-                writer.write_batch(block.cast(self._schema))
-                sizes.append(len(block))
-        return sizes
+    def _cells(self, rows: pa.RecordBatch, feature: str) -> pa.Array:
+        stored = self._features[feature]
+        if feature in self._mixed:
+            return pc.coalesce(rows[f"{stored}_text"], cells.as_text(rows[stored]))
+        return rows[stored]
+
+    def _as_batch(self, events: Events) -> pa.RecordBatch:
+        columns = {name: getattr(events, name) for name in _KEYS}
+        columns |= dict(zip(self._labels, events.labels.T, strict=True))
+        for name, stored in self._features.items():
+            column = events.features[name]
+            kind = self._types.setdefault(name, column.type)
+            if kind == pa.string():
+                columns[stored] = column if column.type == kind else cells.as_text(column)
+            elif column.type == kind:  # The second column is for the parts of any other type.
+                columns |= {stored: column, f"{stored}_text": pa.nulls(len(events), pa.string())}
+            else:
+                self._mixed.add(name)
+                columns[stored] = pa.nulls(len(events), kind)
+                columns[f"{stored}_text"] = cells.as_text(column)
+        return pa.record_batch(columns | {"spelling": pa.array(events.spellings, pa.binary())})
 
 
-def _scramble(events: Events) -> np.ndarray:
-    """Shuffles a tie, which may be a whole day, where sorting would group it by user or label."""
-    mixed = np.zeros(len(events), np.uint64)
-    for keys in (events.time, events.user, events.item):
-        mixed = (mixed ^ keys.view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(29)
-    return mixed * np.uint64(0xBF58476D1CE4E5B9)
+def _lengths_and_bytes(column: pa.Array) -> tuple[bytes, bytes]:
+    if column.type.num_fields:  # A vector is not worth spelling out.
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        members = column.flatten().to_numpy(zero_copy_only=False)
+        return lengths.tobytes(), members.tobytes()
+    text = (column if column.type == pa.string() else cells.as_text(column)).fill_null("")
+    whole = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), "")
+    return pc.binary_length(text).to_numpy().tobytes(), whole[0].as_buffer()
+
+
+def _distinct(parts: Iterable[pa.Array], most_bytes: float) -> Iterator[pa.Array]:
+    """Starts afresh whenever the values that it has met take more than `most_bytes`."""
+    group: list[pa.Array] = []
+    rows = size = known = 0
+    for part in parts:
+        group.append(part)
+        rows, size = rows + len(part), size + part.nbytes
+        if rows >= max(_DISTINCT_ROWS, 3 * known) or size > 2 * most_bytes:
+            group = [pa.chunked_array(group).unique()]
+            if group[0].nbytes > most_bytes:
+                yield group.pop()
+            known, size = (len(group[0]), group[0].nbytes) if group else (0, 0)
+            rows = known
+    if group:
+        yield pa.chunked_array(group).unique()

@@ -5,10 +5,12 @@ import logging
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from jmemlayer.serving.encoding import cells
 from jmemlayer.serving.encoding.spelling import MAX_ID_BYTES, UNSPELLED, spellings_of
-from jmemlayer.serving.id_rules import Keys, required_ids
+from jmemlayer.serving.id_rules import Keys, required_ids, user_ids
+from jmemlayer.trainers.data.numbers import read_numbers
 from jmemlayer.trainers.data.records import Records
 from jmemlayer.trainers.errors import BadCellsError, InputError, located
 
@@ -22,11 +24,11 @@ class IdSpace:
     def read(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
         """The keys and their spellings."""
         with located(records.file, self.column, records.first_row):
-            parsed = required_ids(records[self.column])
+            parsed = self._parse(records[self.column])
         was_unsigned = self.signs[1]
         self.signs = self.signs[0] or parsed.has_negative, was_unsigned or parsed.has_unsigned
         if all(self.signs):
-            numbers = cells.as_numbers(records[self.column])
+            numbers = read_numbers(records[self.column])
             newcomers = (parsed.keys < 0) & (numbers < 0 if was_unsigned else numbers > 0)
             cause = (
                 "negative IDs and IDs of 2^63 or more may be the same 64 bits: write them all "
@@ -37,8 +39,29 @@ class IdSpace:
             raise BadCellsError(message, self.column, rows, f"is refused, since {cause}")
         return parsed.keys, self._spell(records, parsed)
 
+    def _parse(self, column: pa.Array) -> Keys:
+        return required_ids(column)
+
     def _spell(self, records: Records, parsed: Keys) -> np.ndarray:
         return np.zeros(len(records), "S1")  # A user's ID is never given back.
+
+
+class VisitorIds(IdSpace):
+    """The users of events, who may be logged out. They share their keys with the `listed` ones."""
+
+    def __init__(self, listed: IdSpace) -> None:
+        self.column, self._listed = listed.column, listed
+
+    @property
+    def signs(self) -> tuple[bool, bool]:
+        return self._listed.signs
+
+    @signs.setter
+    def signs(self, signs: tuple[bool, bool]) -> None:
+        self._listed.signs = signs
+
+    def _parse(self, column: pa.Array) -> Keys:
+        return user_ids(column)
 
 
 class ItemIds(IdSpace):

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from jmemlayer.serving.encoding import cells
-from jmemlayer.trainers.data.files import BATCH_ROWS
+from jmemlayer.trainers.data.batching import BATCH_ROWS
 from jmemlayer.trainers.errors import InputError
 
 
@@ -41,7 +41,7 @@ def _tables(name: Path, element: Any) -> list[pa.RecordBatch]:
     if isinstance(element, Mapping):
         return [_columns(name, element)]
     if _is_table(element):
-        return pa.table(element).to_batches(BATCH_ROWS)
+        return list(map(_flat, pa.table(element).to_batches(BATCH_ROWS)))
     raise InputError(
         f"{name}: an element must be a dict of values, a dict of columns or an Arrow table, "
         f"not {type(element).__name__}"
@@ -53,7 +53,14 @@ def _columns(name: Path, columns: Mapping[Any, Any]) -> pa.RecordBatch:
     lengths = {key: len(array) for key, array in arrays.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(f"{name}: the columns of an element differ in length: {lengths}")
-    return pa.record_batch(arrays)
+    return _flat(pa.record_batch(arrays))
+
+
+def _flat(columns: pa.RecordBatch) -> pa.RecordBatch:
+    """Gives each nested field a column of its own, named as in `user.city`."""
+    while len(columns) and any(map(pa.types.is_struct, columns.schema.types)):
+        (columns,) = pa.Table.from_batches([columns]).flatten().to_batches()
+    return columns
 
 
 def _plain(value: Any) -> Any:

@@ -6,6 +6,7 @@ is known when the schema is fitted.
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,18 +20,19 @@ from jmemlayer.trainers.data.crossing import with_history
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.events import EventParser, Events
 from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
-from jmemlayer.trainers.data.id_spaces import IdSpace, ItemIds, unchanged_on_error
+from jmemlayer.trainers.data.id_spaces import IdSpace, ItemIds, VisitorIds, unchanged_on_error
 from jmemlayer.trainers.data.listing import Listing
+from jmemlayer.trainers.data.numbers import as_requested
 from jmemlayer.trainers.data.records import Records, Wanted, among
 from jmemlayer.trainers.data.revising import OpenColumns
 from jmemlayer.trainers.data.schema import Capacities, Schema
-from jmemlayer.trainers.data.sources import FollowedSource, Following, Source
+from jmemlayer.trainers.data.sources import FollowedSource, Following, Layout, Source
 from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.data.watchdog import Watchdog
 from jmemlayer.trainers.errors import InputError, located
 
 _RATE_EVENTS = 4096
 _RATE_OF_ANY_ITEM = 0.002  # With positives only: the chance that an event is with a given item.
-_TELLING_LABELS = 100  # A followed label may be true for fewer events than these by chance.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +72,21 @@ class Reader:
         positions = positions or {}
         self._user_ids = IdSpace(data.user, *positions.get("user_ids", ()))
         self._item_ids = ItemIds(data.item, *positions.get("item_ids", ()))
-        self._event_parser = EventParser(data, self._user_ids, self._item_ids)
+        self._event_parser = EventParser(data, VisitorIds(self._user_ids), self._item_ids)
         self._item_parser = CatalogueParser(self._item_ids, data.item_time, data.retire_time)
-        self._following, self._always_true = following, validation.AlwaysTrueLabels(data)
+        self._watchdog = Watchdog(data)
         self._opening: list[Records] = []
         self._open_events, self._open_items = map(OpenColumns, positions.get("open", (None, None)))
 
         def open_source(role: str, required: Sequence[str], wanted: Wanted) -> Any:
             given = getattr(data, role)
+            field = "header" if role == "events" else f"{role}_header"
+            layout = Layout(getattr(data, field), f"--{field.replace('_', '-')}", data.time_format)
             if given is None or following is None or role == "users":
-                return None if given is None else Source(given, role, required, wanted)
-            source = FollowedSource(given, role, required, wanted, following, positions.get(role))
+                return None if given is None else Source(given, role, required, wanted, layout)
+            position = positions.get(role)
+            source = FollowedSource(given, role, required, wanted, following, position, layout)
+            source.dates.day_first |= positions.get("day_first", {}).get(role, {})
             return stack.enter_context(source)
 
         def open_catalogue(role: str, required: Sequence[str]) -> Any:
@@ -123,7 +129,7 @@ class Reader:
             if data.follow:
                 self._opening.append(records)
             else:
-                self._always_true.note(events.labels)
+                self._watchdog.note(events)
             on_rows(len(events))
             return events
 
@@ -143,7 +149,7 @@ class Reader:
         validation.check_times(data, log, self._item_parser, item_rows)
         features = {f.name: f for f in item_rows.features if f.name in of_items}
         features |= {f.name: f for f in user_rows.features if f.name in of_users}
-        notes = validation.check_horizon(data, log)
+        notes = validation.check_horizon(data, log) + self._watchdog.notes(self.events.path)
         for name in of_events:
             sample, cells = (
                 known.sample(name, sample_stride(len(known))),
@@ -152,6 +158,7 @@ class Reader:
             fitted, remarks = fit_feature(name, sample, cells, self.events, settings.kind_of(name))
             features[name] = inherit(fitted, earlier.encoding.features if earlier else ())
             notes += remarks
+            log.convert(name, functools.partial(as_requested, features[name]))
             if data.follow and features[name] is fitted:
                 self._open_events.watch(name, sample)
         # The starting rates come from the first half only, which the metrics leave out.
@@ -174,8 +181,7 @@ class Reader:
             if listing and not data.follow:
                 notes += validation.check_overlap(listing.source, column, ids.seen, ids.unlisted)
             notes += listing.notes if listing else []
-        if complaint := self._always_true.take_complaint():
-            raise InputError(f"{self.events.path}: {complaint}")
+        self._watchdog.check_labels(self.events.path)
         sizes = sizing.capacities(counts, settings, bool(user_rows.features), data.follow)
         id_bytes = max(self._id_bytes(), earlier.id_bytes if earlier else 0)
         schema = dataclasses.replace(
@@ -198,15 +204,18 @@ class Reader:
         def parse(records: Records) -> Events:
             with unchanged_on_error(self._user_ids, self._item_ids):
                 events = self._event_parser.parse(records, [feature.name for feature in features])
+                ready = {f.name: as_requested(f, events.features[f.name]) for f in features}
                 for feature in features:
                     with located(records.file, feature.name):
-                        feature.tokenize(events.features[feature.name])
+                        feature.tokenize(ready[feature.name])
             self._open_events.note(events.features)
-            self._watch_labels(events)
-            return events
+            self._watchdog.note(events)
+            for warning in self._watchdog.take_warnings():
+                self.events.warn(warning)
+            return dataclasses.replace(events, features=ready)
 
         taken, self._opening = self._opening or self.events.take(), []
-        self.events.report_missing(taken, [feature.name for feature in features])
+        self.events.report_missing(taken, [self._data.user, *(f.name for f in features)])
         return self.events.sift(taken, parse)
 
     def take_items(self, features: Sequence[Feature]) -> Arrays:
@@ -242,16 +251,14 @@ class Reader:
             "events": self.events.save(),
             "items": self.items and self.items.save(),
             "open": [self._open_events.to_json(), self._open_items.to_json()],
+            "day_first": {
+                "events": self.events.dates.day_first,
+                "items": self.items.dates.day_first if self.items else {},
+            },
             "expected": self.events.expected,
             "user_ids": self._user_ids.signs,
             "item_ids": self._item_ids.signs,
         }
-
-    def _watch_labels(self, events: Events) -> None:
-        self._always_true.note(events.labels)
-        is_telling = self._always_true.events >= _TELLING_LABELS
-        if self._following and is_telling and (complaint := self._always_true.take_complaint()):
-            self._following.rejects.warn(self.events.path, complaint)
 
     def _id_bytes(self) -> int:
         return sizing.id_bytes(self._item_ids.longest, self._data.follow)

@@ -3,16 +3,26 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from jmemlayer.serving.encoding.features import canonical_name
+from jmemlayer.trainers.data.dates import Dates
 from jmemlayer.trainers.errors import InputError
 
 # Says whether the column of this name should be read.
 type Wanted = Callable[[str], bool]
+
+
+class Columns(NamedTuple):
+    """What a command asks of the columns of a source."""
+
+    required: Sequence[str]  # A CSV file's header is the line that has these.
+    wanted: Wanted
+    header: Sequence[str] = ()  # The names of all the columns of a CSV file that has no header.
+    header_flag: str = ""  # The flag that gives `header`, if there is one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +43,12 @@ class Header:
             raise InputError(f"{self.file}: column {name!r} appears {len(found)} times")
         return found[0] if found else None
 
-    def require(self, names: Sequence[str]) -> None:
+    def require(self, names: Sequence[str], advice: str = "") -> None:
         for name in names:
             if self.find(name) is None:
                 shown = ", ".join(repr(n[:40]) for n in self.names[:40])
-                raise InputError(f"{self.file}: column {name!r} is missing; it has {shown}")
+                cause = f"column {name!r} is missing; it has {shown}{advice}"
+                raise InputError(f"{self.file}: {cause}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +58,7 @@ class Records:
     header: Header
     columns: pa.RecordBatch  # Those that were wanted.
     first_row: int | None = None  # In the file. A followed file does not count its rows.
+    dates: Dates | None = None  # How its source writes them.
 
     @classmethod
     def of(cls, name: Path, columns: pa.RecordBatch, first_row: int | None = None) -> Self:

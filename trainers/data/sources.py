@@ -1,5 +1,7 @@
 """One input of a run as a stream of records. A finite input is a stream that ends."""
 
+import contextlib
+import dataclasses
 import itertools
 import threading
 import time
@@ -8,13 +10,16 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from jmemlayer.serving.encoding.features import canonical_name
-from jmemlayer.trainers.data import files, marks
+from jmemlayer.trainers.data import files, marks, parts
+from jmemlayer.trainers.data.batching import ahead
+from jmemlayer.trainers.data.dates import Dates
 from jmemlayer.trainers.data.journal import Journal
 from jmemlayer.trainers.data.loaders import Chunk, Loader, iterate
 from jmemlayer.trainers.data.python_sources import as_batches, elements_of
-from jmemlayer.trainers.data.records import Header, Records, Wanted
+from jmemlayer.trainers.data.records import Columns, Header, Records, Wanted, among
 from jmemlayer.trainers.data.rejects import Rejects
 from jmemlayer.trainers.data.tail import Tail
 from jmemlayer.trainers.errors import BadCellsError, InputError
@@ -27,6 +32,14 @@ _TELLING_RECORDS = 20
 Parsed = TypeVar("Parsed")
 
 
+class Layout(NamedTuple):
+    """What the user has said of how a source is written."""
+
+    header: Sequence[str] = ()  # The names of the columns, for CSV files that have no header.
+    header_flag: str = ""  # The flag that gives them, for messages.
+    time_format: str | None = None
+
+
 class Source:
     """Files or a Python iterable, read once to the end. A bad record is an error.
 
@@ -35,18 +48,26 @@ class Source:
         role: Names an iterable in errors.
         required: The columns that it must have.
         wanted: Chooses the columns to read.
+        layout: How it is written, where that cannot be told from the files.
     """
 
     followed = False
 
     def __init__(
-        self, given: Path | Iterable[Any], role: str, required: Sequence[str], wanted: Wanted
+        self,
+        given: Path | Iterable[Any],
+        role: str,
+        required: Sequence[str],
+        wanted: Wanted,
+        layout: Layout = Layout(),  # noqa: B008 - it is immutable
     ) -> None:
         self.is_files = isinstance(given, Path)
         self.path = given if isinstance(given, Path) else Path(f"<{role}>")
         self.may_have_decimal_commas = False
         self._names: dict[str, str] = {}
-        self._open(given, required, wanted)
+        self._columns = Columns(required, wanted, layout.header, layout.header_flag)
+        self.dates = Dates(layout.time_format, self._scan)
+        self._open(given)
 
     @property
     def names(self) -> list[str]:
@@ -58,7 +79,7 @@ class Source:
 
     def opening(self, rows: float = 0, wait_for_columns: bool = False) -> Iterable[Records]:
         """What the source holds at the start. For a finite one, that is everything."""
-        return self._records
+        return map(self._dated, self._records)
 
     def sift(
         self, stream: Iterable[Records], parse: Callable[[Records], Parsed]
@@ -66,20 +87,31 @@ class Source:
         """Parses the records that can be parsed."""
         return map(parse, filter(len, stream))
 
-    def _open(self, given: Any, required: Sequence[str], wanted: Wanted) -> None:
+    def _open(self, given: Any) -> None:
         self._records: Iterator[Records]
         if isinstance(given, Path):
-            parts = files.open_parts(given, required)
-            for part in parts:
+            opened = parts.open_parts(given, self._columns)
+            for part in opened:
                 self._show(part.header)
-            self._records = (records for part in parts for records in part.read(wanted))
+            wanted = self._columns.wanted
+            self._records = ahead(records for part in opened for records in part.read(wanted))
             return
         self._records = self._numbered(elements_of(given))
         if (first := next(self._records, None)) is None:
             raise InputError(f"{self.path}: yields no records")
-        first.header.require(required)
+        first.header.require(self._columns.required)
         self._show(first.header)
         self._records = itertools.chain([first], self._records)
+
+    def _dated(self, records: Records) -> Records:
+        return dataclasses.replace(records, dates=self.dates)
+
+    def _scan(self, name: str) -> Iterator[pa.Array]:
+        """Reads one column of every file again. A fault is left for the reading proper to find."""
+        for file in files.find_files(self.path) if self.is_files else ():
+            with contextlib.suppress(InputError, OSError):
+                part = parts.open_part(file, self._columns, files.partitions(file, self.path))
+                yield from (records[name] for records in part.read(among([name]), lambda *_: None))
 
     def _numbered(self, elements: Iterable[Any]) -> Iterator[Records]:
         first_row = 0
@@ -118,6 +150,7 @@ class FollowedSource(Source):
         wanted: Wanted,
         following: Following,
         position: Any,
+        layout: Layout = Layout(),  # noqa: B008
     ) -> None:
         self.position, self._role, self._following = position, role, following
         # The columns that the flags name, and that it has yet to show.
@@ -127,7 +160,7 @@ class FollowedSource(Source):
         self._bad_start: int | None = None if position else 0
         # By column: the records since it last showed, and how many are worth a warning.
         self._absences: dict[str, tuple[int, int]] = {}
-        super().__init__(given, role, required, wanted)
+        super().__init__(given, role, required, wanted, layout)
 
     def opening(self, rows: float = 0, wait_for_columns: bool = False) -> list[Records]:
         """About the first `rows` that it has now, which may be none."""
@@ -163,7 +196,7 @@ class FollowedSource(Source):
             self._show(records.header)
             self._seen += _TELLING_RECORDS if records.header.complete else len(records)
         self.expect(self.expected)
-        return taken
+        return list(map(self._dated, taken))
 
     def expect(self, names: Sequence[str]) -> None:
         """Raises for a column that is missing, now or as soon as enough has arrived to tell."""
@@ -191,6 +224,10 @@ class FollowedSource(Source):
                     f"column {name!r} no longer comes, so it is taken to be empty. If it was "
                     f"renamed, give it its name back. The columns are now {shown}",
                 )
+
+    def warn(self, cause: str) -> None:
+        """Logs a fault for which no record is set aside, and keeps it beside those that are."""
+        self._following.rejects.warn(self.path, cause)
 
     def sift(
         self, stream: Iterable[Records], parse: Callable[[Records], Parsed]
@@ -231,7 +268,7 @@ class FollowedSource(Source):
         if self.is_files and isinstance(error, InputError) and is_starting:
             self._journal.discard()
 
-    def _open(self, given: Any, required: Sequence[str], wanted: Wanted) -> None:
+    def _open(self, given: Any) -> None:
         chunks: Iterable[Chunk | None]
         if self.is_files:
             self._journal = Journal(self._following.journal / self._role, self.position)
@@ -242,7 +279,7 @@ class FollowedSource(Source):
             (scratch := self._following.scratch / self._role).mkdir()
             rereads = self._role == "items"
             chunks = self._journal.chunks(
-                lambda position: Tail(given, required, wanted, scratch, position, rereads)
+                lambda position: Tail(given, self._columns, scratch, position, rereads)
             )
         else:
             chunks = iterate(given, self.path, self.position)

@@ -11,12 +11,12 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from jmemlayer.trainers.data import files, marks
+from jmemlayer.trainers.data import files, marks, parts
 from jmemlayer.trainers.data.blocks import BlockParser
 from jmemlayer.trainers.data.csv_text import MAX_RECORD_BYTES
 from jmemlayer.trainers.data.loaders import Chunk, Reject
 from jmemlayer.trainers.data.marks import EDGE_BYTES, Mark, Marks
-from jmemlayer.trainers.data.records import Records, Wanted
+from jmemlayer.trainers.data.records import Columns, Records
 from jmemlayer.trainers.data.watching import Stat, Watcher
 from jmemlayer.trainers.errors import InputError
 
@@ -42,8 +42,7 @@ class Tail:
 
     Args:
         path: A file, a folder or a glob. The last two may be empty.
-        required: The columns by which a CSV file's header is found.
-        wanted: Chooses the columns to read.
+        columns: What is asked of them.
         scratch: A folder of its own.
         position: Where to go on from, or None.
         rereads: The files are a catalogue's, so one that is written anew is read again.
@@ -52,13 +51,12 @@ class Tail:
     def __init__(
         self,
         path: Path,
-        required: Sequence[str],
-        wanted: Wanted,
+        columns: Columns,
         scratch: Path,
         position: Any,
         rereads: bool,
     ) -> None:
-        self._path, self._required, self._wanted = path, required, wanted
+        self._path, self._columns = path, columns
         self._scratch, self._rereads = scratch, rereads
         self._marks, self._watcher = Marks(position, rereads), Watcher(path, not rereads)
         self._has_read = bool(position and position.get("has_read", True))
@@ -107,7 +105,7 @@ class Tail:
             if _TEMPORARY.search(file.name) and file != self._path.absolute():
                 raise _UnfinishedError("it is named as a temporary file: rename it to have it read")
             with _open(file) as stream:
-                if files.is_plain_text(file):
+                if files.is_plain_text(file) and not files.is_json_document(file):
                     yield from self._text(file, stream, stat.size, stat)
                 else:
                     yield from self._whole(file, stream, stat)
@@ -142,11 +140,11 @@ class Tail:
         if mark.whole and mark.stat:
             self._marks.put(file, mark._replace(stat=stat))
             return
-        if files.format_of(file) == "parquet":
-            yield from self._parquet(file, stat, Mark(rows=mark.rows, whole=whole))
+        if files.format_of(file) == "parquet" or files.is_json_document(file):
+            yield from self._rows(file, stat, Mark(rows=mark.rows, whole=whole))
             return
         if not (compression := files.compression_of(file)):
-            raise InputError(f"{file.suffix} files are not read: use CSV, Parquet or JSON Lines")
+            raise InputError(f"{file.suffix} files are not read: use CSV, Parquet or JSON")
         (copy := self._scratch / "unpacked").touch()
         with copy.open("r+b") as text:
             copy.unlink()
@@ -157,13 +155,14 @@ class Tail:
             text.write(b"" if last.endswith(b"\n") else b"\n")
             yield from self._text(file, text, text.tell(), stat, whole, mark.rows)
 
-    def _parquet(self, file: Path, stat: Stat, mark: Mark) -> Iterator[Chunk]:
+    def _rows(self, file: Path, stat: Stat, mark: Mark) -> Iterator[Chunk]:
+        """A file that has no lines to go by, so that its mark counts rows."""
         self._check_new(file, mark)
         try:
-            part, end = files.open_part(file, self._required, self._path), 0
+            part, end = parts.open_part(file, self._columns, files.partitions(file, self._path)), 0
             if file.stat().st_size != stat.size:
                 return  # It was finished just now, so `mark` has the digest of only a part of it.
-            for read in part.read(self._wanted):
+            for read in part.read(self._columns.wanted):
                 if (end := end + len(read)) > mark.rows:
                     unread = Records(read.header, read.columns[mark.rows - end :])
                     self._marks.put(file, mark := mark._replace(rows=end))
@@ -233,11 +232,11 @@ class Tail:
 
     def _parser(self, file: Path, start: bytes) -> BlockParser:
         try:
-            return BlockParser(file, start, self._required, self._wanted, self._scratch)
+            return BlockParser(file, start, self._columns, self._path, self._scratch)
         except InputError as error:
             is_table = files.is_named_as_table(file) or file == self._path.absolute()
             lines = sum(bool(line.strip()) for line in start.split(b"\n")[:-1])
-            if lines <= is_table:  # It may be a title.
+            if lines <= (is_table and not self._columns.header):  # It may be a title.
                 raise _UnfinishedError(str(error)) from None
             if is_table and not self._has_read:
                 raise _WrongFlagsError(str(error)) from None

@@ -18,32 +18,6 @@ _FIRST_DATE = 10**14  # In 1973.
 _SPREADSHEET_DAYS = (36_526, 51_136)  # From 2000 to 2040.
 
 
-class AlwaysTrueLabels:
-    """Finds a label that is never false, from which a model would learn to say yes to anything."""
-
-    def __init__(self, data: Data) -> None:
-        self._names = [label.name for label in data.labels]
-        self._suspects, self.events = np.ones(len(self._names), bool), 0
-
-    def note(self, labels: np.ndarray) -> None:
-        self.events += len(labels)
-        if self._suspects.any():
-            self._suspects &= labels.all(axis=0)
-
-    def take_complaint(self) -> str | None:
-        """What to tell the user about the events so far, if anything. It is given only once."""
-        if not (self.events and self._suspects.any()):
-            return None
-        name, self._suspects = self._names[self._suspects.argmax()], self._suspects & False
-        advice = (
-            "Leave out that --label"
-            if len(self._names) > 1
-            else "If the log has only positives, leave out --label, and negatives will be sampled"
-        )
-        cause = f"label {name!r} is true for all {self.events:,} events, so it teaches nothing"
-        return f"{cause}. {advice}"
-
-
 def find_homes(data: Data, settings: Settings, sources: Sequence[Source]) -> dict[str, Source]:
     """The source of each context and always-on column. Refuses a name that matches no column.
 
@@ -78,6 +52,8 @@ def refuse_totals(records: Records, key: str) -> None:
 
 def check_times(data: Data, log: EventLog, parser: CatalogueParser, items: Catalogue) -> None:
     """Refuses days since 1900, as a spreadsheet may save dates. They would pass for seconds."""
+    if data.time_format:
+        return
     span = np.array([log.time_at(at) for at in (0, len(log) - 1) if len(log)], np.int64)
     if _are_day_numbers(span).all():
         _refuse_day_numbers(data.events, data.time, span)

@@ -9,9 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from jmemlayer.trainers.data import files, marks, tail, watching
-from jmemlayer.trainers.data.records import among
+from jmemlayer.trainers.data import database, marks, parts, tail, watching
+from jmemlayer.trainers.data.records import Columns, among
 from jmemlayer.trainers.errors import InputError
+
+COLUMNS = Columns(["id"], among(["id", "note"]))
 
 
 class Reader:
@@ -26,10 +28,7 @@ class Reader:
     def read(self):
         if self.restarts or not self.chunks:
             position = json.loads(json.dumps(self.position))
-            wanted = among(["id", "note"])
-            self.chunks = iter(
-                tail.Tail(self.path, ["id"], wanted, self.scratch, position, self.rereads)
-            )
+            self.chunks = iter(tail.Tail(self.path, COLUMNS, self.scratch, position, self.rereads))
         rows = []
         for chunk in iter(self.chunks.__next__, None):
             rows += [
@@ -205,7 +204,7 @@ def test_a_file_that_is_truncated_between_two_blocks_is_not_read_from_its_middle
     monkeypatch.setattr(tail, "MAX_RECORD_BYTES", 20_000)
     log = Log(folder / "e.jsonl", Reader(folder, folder.parent))
     log.write(3000)
-    log.reader.chunks = iter(tail.Tail(folder, ["id"], among(["id"]), folder.parent, None, False))
+    log.reader.chunks = iter(tail.Tail(folder, COLUMNS, folder.parent, None, False))
     log.seen = [int(id_) for id_ in next(log.reader.chunks).elements[0]["id"].to_pylist()]
     copytruncate(log)
     log.write(3000)
@@ -354,8 +353,9 @@ def test_old_files_add_no_work_and_are_still_watched(folder, monkeypatch):
 def test_a_flood_of_bad_lines_costs_a_few_calls_of_duckdb(folder, monkeypatch, name, bad):
     header, good = (b"id,note\n", b"1,a\n") if "csv" in name else (b"", b'{"id":1,"note":"a"}\n')
     append(folder / name, header + b"".join(good + line + b"\n" for line in bad) * 200)
-    calls, connect = [], files.connect
-    monkeypatch.setattr(files, "connect", lambda: calls.append(1) or connect())
+    calls, connect = [], database.connect
+    for module in (database, parts):
+        monkeypatch.setattr(module, "connect", lambda: calls.append(1) or connect())
     reader = Reader(folder, folder.parent)
     assert len(reader.read()) == len(reader.rejects) == 200 * len(bad)
     assert len(calls) <= 5
@@ -374,13 +374,13 @@ def test_a_whole_file_waits_until_it_is_complete(folder, name):
 
 def test_a_parquet_file_that_is_finished_as_it_is_opened_is_read_once(folder, monkeypatch):
     pq.write_table(pa.table({"id": ["1", "2"]}), folder.parent / "whole")
-    content, open_part = (folder.parent / "whole").read_bytes(), files.open_part
+    content, open_part = (folder.parent / "whole").read_bytes(), parts.open_part
     (folder / "part.parquet").write_bytes(content[:20])
 
     def finishing(file, *arguments):
         append(file, content[file.stat().st_size :])
         return open_part(file, *arguments)
 
-    monkeypatch.setattr(files, "open_part", finishing)
+    monkeypatch.setattr(parts, "open_part", finishing)
     reader = Reader(folder, folder.parent, restarts=True)
     assert reader.ids() + reader.ids() == [1, 2]
