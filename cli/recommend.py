@@ -24,11 +24,16 @@ def recommend(
     exclude: Annotated[
         Path | None, option("FILE", "User-item pairs to leave out, such as past events.")
     ] = None,
+    time_format: options.TimeFormat = None,
+    header: options.Header = None,
 ) -> None:
     """Recommend the best items to each user, as CSV on standard output, in input order."""
     gc.set_threshold(100_000)  # Imports make many objects, and no garbage.
     from jmemlayer.trainers.top_items import recommend_to_users
 
     with one_line_errors():
-        recommend_to_users(run, users, sys.stdout, top, by, exclude)
+        names = options.names_in(header)
+        recommend_to_users(
+            run, users, sys.stdout, top, by, exclude, header=names, time_format=time_format
+        )
         sys.stdout.flush()

@@ -17,11 +17,14 @@ app = typer.Typer()
 def score(
     run: options.Run,
     pairs: Annotated[Path, typer.Argument(metavar="PAIRS", help="A file with the log's columns.")],
+    time_format: options.TimeFormat = None,
+    header: options.Header = None,
 ) -> None:
     """Score user-item pairs, as CSV on standard output, in input order."""
     gc.set_threshold(100_000)  # Imports make many objects, and no garbage.
     from jmemlayer.trainers.pairs import score_pairs
 
     with one_line_errors():
-        score_pairs(run, pairs, sys.stdout)
+        names = options.names_in(header)
+        score_pairs(run, pairs, sys.stdout, header=names, time_format=time_format)
         sys.stdout.flush()

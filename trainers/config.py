@@ -11,7 +11,7 @@ from jmemlayer.serving.encoding.features import Kind, canonical_name
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import Label
 
-COLUMN_KINDS = (*get_args(Kind), "ignore")
+COLUMN_KINDS = (*get_args(Kind), "id", "ids", "ignore")
 _PACING = ("timeout", "checkpoint_interval")
 _PUBLISHING = ("gate", "keep")
 _CAPACITIES = ("capacity", "embedding_capacity")

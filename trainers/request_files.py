@@ -1,9 +1,8 @@
 """What `score` and `recommend` share: reading requests from a file, and writing safe CSV."""
 
-import csv
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +10,17 @@ import pyarrow.compute as pc
 
 from jmemlayer import serving
 from jmemlayer.serving.encoding import cells
+from jmemlayer.trainers.data.batching import ahead
 from jmemlayer.trainers.data.features import check_numbers
+from jmemlayer.trainers.data.numbers import as_requested
 from jmemlayer.trainers.data.records import Records, among
-from jmemlayer.trainers.data.sources import Source
+from jmemlayer.trainers.data.sources import Layout, Source
+from jmemlayer.trainers.data.times import ALWAYS, TimeColumn
 from jmemlayer.trainers.errors import InputError
 
 # A spreadsheet runs a cell that starts like a formula. A negative integer is harmless.
-_FORMULA, _NEGATIVE = r"^[=+@-]", r"^-[0-9]+(\.0*)?$"
+_FORMULA_STARTS, _NEGATIVE = "=+@-", r"^-[0-9]+(\.0*)?$"
+_NEEDS_QUOTES = ',"\n\r'
 
 
 def encoding_of(predictor: serving.Predictor, run: object) -> serving.Encoding:
@@ -27,34 +30,59 @@ def encoding_of(predictor: serving.Predictor, run: object) -> serving.Encoding:
 
 
 def read_requests(
-    file: Path, encoding: serving.Encoding, names: Sequence[str]
+    file: Path, encoding: serving.Encoding, names: Sequence[str], layout: Layout
 ) -> Iterator[tuple[Records, dict[str, pa.Array]]]:
-    """The file's records, each with those of the columns `names` that it has. IDs are required."""
+    """Yields the file's records, each with those of the columns `names` that it has.
+
+    The columns are as `Encoding.encode` takes them. Only those of IDs are required.
+    """
     ids = [name for name in (encoding.user, encoding.item) if name in names]
-    source = Source(file, "requests", ids, among(names))
+    source = Source(file, "requests", ids, among(names), layout)
+    times = TimeColumn(encoding.time, ALWAYS)
     for records in source.opening():
         columns = {name: records[name] for name in names if source.has(name)}
-        for feature in encoding.features:
-            if feature.kind in ("number", "integer") and feature.name in columns:
+        for feature in (feature for feature in encoding.features if feature.name in columns):
+            if feature.kind in ("number", "integer"):
                 check_numbers(feature.name, columns[feature.name], source)
+            columns[feature.name] = as_requested(feature, columns[feature.name])
+        if encoding.time in columns:
+            moments = times.read(records)
+            columns[encoding.time] = pa.array(moments, pa.timestamp("us"), moments == ALWAYS)
         yield records, columns
 
 
-def write_csv(out: TextIO, header: Sequence[str], blocks: Iterable[Sequence[Any]]) -> None:
-    """Each block is a list of columns. A file that cannot be read prints not even the header."""
-    writer, pending = csv.writer(out, lineterminator="\n"), [as_inert_text(header)]
-    for columns in blocks:
-        writer.writerows(pending)
-        writer.writerows(zip(*columns, strict=True))
-        pending = []
-    writer.writerows(pending)
+def write_csv(out: TextIO, header: Sequence[str], blocks: Iterable[Sequence[cells.Values]]) -> None:
+    """Writes each block, a list of columns. A file that cannot be read prints not even the header.
+
+    Text is quoted where CSV needs it, and gets a leading `'` where a spreadsheet would run it.
+    """
+    pending = _as_lines([[name] for name in header])
+    for lines in ahead(map(_as_lines, ahead(blocks))):
+        out.write(pending + lines)
+        pending = ""
+    out.write(pending)
 
 
-def as_inert_text(values: cells.Values) -> list[str]:
-    text = cells.as_text(values)
-    formula = cells.matches(text, _FORMULA) & ~cells.matches(text, _NEGATIVE)
-    return pc.if_else(formula, pc.binary_join_element_wise("'", text, ""), text).to_pylist()
+def _as_lines(columns: Sequence[cells.Values]) -> str:
+    fields = [_as_field(cells.as_arrow(column)) for column in columns]
+    lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace")
+    return _joined(lines, "\n") + "\n" if len(lines) else ""
 
 
-def score_columns(scores: np.ndarray) -> list[list[str]]:
-    return [pa.array(column).cast(pa.string()).to_pylist() for column in scores.T]
+def _as_field(column: pa.Array) -> pa.Array:
+    if pa.types.is_integer(column.type) or pa.types.is_float32(column.type):
+        return column.cast(pa.string())
+    text = cells.as_text(column).fill_null("")
+    whole = _joined(text, "")
+    starts = [cells.flags(pc.starts_with(text, each)) for each in _FORMULA_STARTS if each in whole]
+    if np.any(starts):
+        is_formula = np.any(starts, axis=0) & ~cells.matches(text, _NEGATIVE)
+        text = pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
+    if any(each in whole for each in _NEEDS_QUOTES):
+        quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+        text = pc.if_else(cells.matches(text, f"[{_NEEDS_QUOTES}]"), quoted, text)
+    return text
+
+
+def _joined(text: pa.Array, separator: str) -> str:
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text), separator)[0].as_py()

@@ -1,17 +1,19 @@
 """Recommends items to a file of users with a published ranker, as CSV."""
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 import jax
 import numpy as np
+import pyarrow as pa
 
 from jmemlayer import serving
 from jmemlayer.serving.artifacts import recommending
-from jmemlayer.serving.id_rules import required_ids
+from jmemlayer.serving.id_rules import UNKNOWN_USER, required_ids, user_ids
 from jmemlayer.trainers import request_files
+from jmemlayer.trainers.data.sources import Layout
 from jmemlayer.trainers.errors import InputError, located
 
 _USERS_PER_BLOCK = 256
@@ -24,14 +26,21 @@ def recommend_to_users(
     top: int = 10,
     by: str | None = None,
     exclude: Path | None = None,
+    *,
+    header: Sequence[str] = (),
+    time_format: str | None = None,
 ) -> None:
     """Writes `top` rows for each of `users`, in order: user, rank, item, and each label's score.
 
     Args:
-        run, out: A run's folder or an artifact, and where the CSV goes.
+        run: A run's folder or an artifact.
         users: A file with the user column, and any context columns.
-        top, by: The `k` and `by` of `Predictor.recommend`.
+        out: Where the CSV goes.
+        top: The number of items for each user.
+        by: The label that ranks them. By default, the first.
         exclude: A file of user-item pairs that are not to be recommended.
+        header: The names of the columns of `users`, if it is a CSV file with no header.
+        time_format: How its times are written, as in `strptime`, if that cannot be told.
     """
     predictor = serving.Predictor.load(run)
     encoding = request_files.encoding_of(predictor, run)
@@ -48,19 +57,21 @@ def recommend_to_users(
         return predictor.recommend(request, top, exclude=np.fromiter(seen, np.int64), by=by)
 
     def blocks() -> Iterator[list[Any]]:
-        for records, columns in request_files.read_requests(users, encoding, encoding.per_request):
+        layout = Layout(header, "--header", time_format)
+        requests = request_files.read_requests(users, encoding, encoding.per_request, layout)
+        for records, columns in requests:
             with located(records.file, first_row=records.first_row):
                 inputs = encoding.encode_request(columns)
-            names = np.array(request_files.as_inert_text(columns[encoding.user]), object)
+            names = columns[encoding.user]
             for start in range(0, len(names), _USERS_PER_BLOCK):
                 rows = range(len(names))[start : start + _USERS_PER_BLOCK]
                 best = [best_for(jax.tree.map(lambda x, i=i: x[i, None], inputs)) for i in rows]
                 scores = [_scores(predictor, each) for each in best]
                 yield [
-                    names[rows].repeat([len(each.ids) for each in best]),
+                    names.take(np.repeat(rows, [len(each.ids) for each in best])),
                     [rank + 1 for each in best for rank in range(len(each.ids))],
-                    request_files.as_inert_text([item for each in best for item in each.items]),
-                    *request_files.score_columns(np.concatenate(scores)),
+                    pa.array([item for each in best for item in each.items], pa.string()),
+                    *np.concatenate(scores).astype(np.float32).T,
                 ]
 
     request_files.write_csv(out, [encoding.user, "rank", encoding.item, *index.labels], blocks())
@@ -74,13 +85,14 @@ def _scores(predictor: serving.Predictor, best: serving.Recommendations) -> np.n
 
 def _items_by_user(pairs: Path, encoding: serving.Encoding) -> dict[int, set[int]]:
     items, ids = collections.defaultdict(set), [encoding.user, encoding.item]
-    for records, columns in request_files.read_requests(pairs, encoding, ids):
+    for records, columns in request_files.read_requests(pairs, encoding, ids, Layout()):
         keys = []
-        for name in ids:
+        for name, parse in zip(ids, (user_ids, required_ids), strict=True):
             with located(records.file, name, records.first_row):
-                keys.append(required_ids(columns[name]).keys.tolist())
+                keys.append(parse(columns[name]).keys.tolist())
         for user, item in zip(*keys, strict=True):
             items[user].add(item)
+    items.pop(UNKNOWN_USER, None)  # What one logged-out user has seen says nothing of the next.
     if (most := max(map(len, items.values()), default=0)) > recommending.MAX_EXCLUDED:
         raise InputError(
             f"{pairs}: one user has {most:,} items, and at most {recommending.MAX_EXCLUDED:,} can"

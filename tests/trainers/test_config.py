@@ -21,7 +21,7 @@ def test_flags_override_the_file(tmp_path):
         ("dim = 0", "dim must be an integer"),
         ("seed = true", "seed must be an integer"),
         ("learning_rate = nan", "positive number"),
-        ("columns = {a = 'text'}", "'text' is not one of"),
+        ("columns = {a = 'prose'}", "'prose' is not one of"),
         ("dim = ", "Invalid value"),
     ],
 )

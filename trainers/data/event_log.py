@@ -22,7 +22,8 @@ _KEYS = ("time", "user", "item")
 _EVENTS_PER_STRAY = 100
 _DAY = 86_400 * 10**6
 _DISTINCT_ROWS = 2**20  # At least this many cells are gathered before repeats are dropped.
-_DISTINCT_BYTES = 2**26
+_DISTINCT_BYTES = _SAMPLE_BYTES = 2**26
+_LEAST = 4000  # Cells in a sample, however wide.
 
 
 class EventLog:
@@ -96,13 +97,10 @@ class EventLog:
             return Events.empty(len(self._labels), list(self._features))
         rows = self._file.read(start, stop)
         features = {name: self._cells(rows, name) for name in self._features}
-        return Events(
-            *(rows[name].to_numpy() for name in _KEYS),
-            spellings=spelling.from_arrow(rows["spelling"]),
-            labels=self._labels_of(rows),
-            features=features
-            | {k: convert(features[k]) for k, convert in self._converters.items()},
-        )
+        features |= {name: convert(features[name]) for name, convert in self._converters.items()}
+        time, user, item = (rows[name].to_numpy() for name in _KEYS)
+        spellings = spelling.from_arrow(rows["spelling"])
+        return Events(time, user, item, spellings, self._labels_of(rows), features)
 
     def digest(self) -> str:
         """Returns a hash of the events in their order, whatever files they came from."""
@@ -119,7 +117,9 @@ class EventLog:
         return digest.hexdigest()
 
     def sample(self, feature: str, stride: int) -> pa.Array:
-        """Returns every `stride`-th cell of a feature's column."""
+        """Returns every `stride`-th cell of a feature's column; or fewer, if they are wide."""
+        if len(self):
+            stride = max(stride, len(self) // max(_SAMPLE_BYTES // self._file.row_bytes, _LEAST))
         picked, start = [], 0
         for part in self._column(feature, 0, len(self)):
             picked.append(part.take(np.arange(-start % stride, len(part), stride)))

@@ -19,7 +19,13 @@ from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser, joined
 from jmemlayer.trainers.data.crossing import with_history
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.events import EventParser, Events
-from jmemlayer.trainers.data.features import SAMPLE_ROWS, fit_feature, inherit, sample_stride
+from jmemlayer.trainers.data.features import (
+    SAMPLE_ROWS,
+    fit_feature,
+    inherit,
+    refuse_wide_vectors,
+    sample_stride,
+)
 from jmemlayer.trainers.data.id_spaces import IdSpace, ItemIds, VisitorIds, unchanged_on_error
 from jmemlayer.trainers.data.listing import Listing
 from jmemlayer.trainers.data.numbers import as_requested
@@ -124,6 +130,8 @@ class Reader:
         )
 
         def parse(records: Records) -> Events:
+            if not records.first_row:
+                refuse_wide_vectors(records, of_events)
             with unchanged_on_error(self._user_ids, self._item_ids):
                 events = self._event_parser.parse(records, of_events)
             if data.follow:
@@ -151,10 +159,7 @@ class Reader:
         features |= {f.name: f for f in user_rows.features if f.name in of_users}
         notes = validation.check_horizon(data, log) + self._watchdog.notes(self.events.path)
         for name in of_events:
-            sample, cells = (
-                known.sample(name, sample_stride(len(known))),
-                known.distinct_cells(name),
-            )
+            sample, cells = known.sample(name, sample_stride(len(known))), log.distinct_cells(name)
             fitted, remarks = fit_feature(name, sample, cells, self.events, settings.kind_of(name))
             features[name] = inherit(fitted, earlier.encoding.features if earlier else ())
             notes += remarks
@@ -226,7 +231,7 @@ class Reader:
             with unchanged_on_error(self._item_ids):
                 parsed = self._item_parser.parse(records, features)
                 validation.check_lifetimes(records.file, self._item_parser, parsed)
-            self._open_items.note(records, parsed["keys"])
+            self._open_items.note(records, parsed["keys"], parsed["arrival"])
             return parsed
 
         taken = self.items.take() if self.items else []

@@ -160,7 +160,7 @@ GOOD = "u,1,1700000000,1,2.5,a\n"
         (HEADER + "u,1.2E+18,1,1,,\n", "column 'item', .*rounded"),
         (HEADER + "u,1,1,1,,1.2E+18\n", "column 'tags'.*rounded"),
         (HEADER + f"u,-1,1,1,,\nu,{2**63},1,1,,\n", "column 'item': negative IDs and IDs of 2"),
-        (HEADER + ",1,1,1,,\n", "column 'user_id', data row 1: an empty cell is not an ID"),
+        (HEADER + "u,,1,1,,\n", "column 'item', data row 1: an empty cell is not an ID"),
         (HEADER + "u,1,1,5,,\n", "column 'click', data row 1: '5' is not 0 or 1"),
         (
             (HEADER + GOOD + "u,1,1,1,2,a\nu,1,1,1,2.5,a\n").replace(",", ";").replace(".", ","),
