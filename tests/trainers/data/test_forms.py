@@ -166,7 +166,7 @@ def test_a_python_source_has_nested_fields_too(tmp_path):
         (as_csv(dated("%y/%m/%d")), {}, "day or the month first"),
         (as_csv(dated("%y%m%d%H")), {}, "--time-format, as in '%y%m%d%H'"),
         (as_csv(dated("%Y%m%d")), {}, "--time-format, as in '%Y%m%d'"),
-        (as_csv(dated("%H%H%H%H")), {"time_format": "%y%m%d%H"}, "not a time in the --time-f"),
+        (as_csv(dated("2399%d%H")), {"time_format": "%y%m%d%H"}, "not a time in the --time-f"),
         (as_csv(dated()), {"time_format": "%Q"}, "--time-format: .*%Q"),
         (as_csv(dated(), header=False), {}, "no header, name its columns with --header"),
         (as_csv(dated(), header=False), {"header": NAMES[:4]}, "names 4 columns, .* has 5"),
