@@ -7,6 +7,7 @@ They decide the stored keys, so they are part of the artifact's format:
 - A number that has lost digits, such as `1.2E+18`, is refused.
 """
 
+import re
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ import jmemlayer as jml
 from jmemlayer.serving.encoding.cells import (
     Values,
     as_arrow,
+    as_strings,
     as_text,
     filled,
     flags,
@@ -34,6 +36,9 @@ _ZERO_FRACTION = r"(\.0*|,00?)"
 _INTEGER = rf"^-?(0|[1-9][0-9]{{0,19}}){_ZERO_FRACTION}?$"
 # Programs write an exponent with its sign, which keeps a hexadecimal ID such as 12e45 out of it.
 _EXPONENT = r"^-?[0-9]([.,][0-9]+)?[eE][+-][0-9]{1,3}$"
+# These two search cells that are joined by NUL, and have one at each end.
+_MAY_BE_A_NUMBER = re.compile(rb"\0[-+.,0-9eE]*+\0")  # Or is empty.
+_NOT_A_PLAIN_INTEGER = re.compile(rb"\0(?!(?:0|[1-9][0-9]{0,17}+)\0|\Z)")
 # Spreadsheets write shorter integers in full.
 _FIRST_ABBREVIATED = 10**11
 _ROUNDED = "has been rounded, as by a spreadsheet or a float column: export IDs as integers or text"
@@ -56,6 +61,10 @@ def hash_text(text: str) -> np.int64:
 
 def parse_ids(values: Values) -> Keys:
     """Applies the rules to a column. Raises `CellError` for a rounded ID."""
+    if (strings := as_strings(values)) is not None:
+        joined = "\0".join(map(str.strip, strings)).encode()
+        if parsed := _ordinary_keys(joined, len(strings)):
+            return parsed
     cells = as_arrow(values)
     if pa.types.is_integer(cells.type):
         return _integer_keys(cells)
@@ -65,14 +74,16 @@ def parse_ids(values: Values) -> Keys:
     text = as_text(cells)
     if _all_plain_integers(text):
         return _integer_keys(text.cast(pa.int64()))
-    return _text_keys(_expand_exponents(text))
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text.fill_null("")), "\0")
+    ordinary = _ordinary_keys(joined[0].as_buffer().to_pybytes(), len(text))
+    return ordinary or _text_keys(_expand_exponents(text))
 
 
 def required_ids(values: Values) -> Keys:
     """`parse_ids` for a column in which every cell must hold an ID."""
-    cells = as_arrow(values)
-    parsed = parse_ids(cells)
-    refuse(~parsed.present, cells, "is not an ID")
+    parsed = parse_ids(values)
+    if not parsed.present.all():
+        refuse(~parsed.present, as_arrow(values), "is not an ID")
     return parsed
 
 
@@ -122,6 +133,21 @@ def _integer_keys(cells: pa.Array) -> Keys:
     keys = (cells.fill_null(0) if cells.null_count else cells).to_numpy().astype(np.int64)
     unsigned = (keys < 0) & pa.types.is_unsigned_integer(cells.type)
     return Keys(keys, present, unsigned, bool(((keys < 0) & ~unsigned).any()), bool(unsigned.any()))
+
+
+def _ordinary_keys(joined: bytes, count: int) -> Keys | None:
+    """A shortcut for trimmed cells, joined by NUL, that are all hashed or all plain integers.
+
+    A request's IDs nearly always are, and the general rules would take several times as long.
+    """
+    enclosed = b"\0%b\0" % joined
+    hashed = not _MAY_BE_A_NUMBER.search(enclosed)
+    if not hashed and _NOT_A_PLAIN_INTEGER.search(enclosed):
+        return None
+    if len(ids := joined.split(b"\0")) != count:
+        return None
+    keys = np.fromiter(map(xxhash.xxh3_64_intdigest if hashed else int, ids), np.uint64, count)
+    return Keys(keys.view(np.int64), np.ones(count, bool), np.full(count, hashed))
 
 
 def _all_plain_integers(text: pa.Array) -> bool:

@@ -314,7 +314,7 @@ def test_lists_are_as_long_as_a_row_outside_the_sample_or_are_noted(
     settings = Settings(columns={"genres": kind} if kind else {})
     with opened(write(tmp_path / "log.csv", as_csv()), settings, items=items) as dataset:
         assert np.count_nonzero(dataset.items.tokens(dataset.items.features[0], 1)[1]) == length
-    noted = f"up to {longest:,} members. The first {length:,} are used" in "".join(dataset.notes)
+    noted = f"only the first {length:,} members of a list are used" in "".join(dataset.notes)
     assert noted == (longest > length)
 
 
