@@ -2,33 +2,30 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 
-import aiohttp
 import numpy as np
 import uvloop
 
 from jmemlayer.serving.server import protocol
+from jmemlayer.serving.server.client import Client
 
 
 @contextlib.asynccontextmanager
-async def _sender(port):
+async def _sender(port, model="ranker"):
     """Yields a function that sends a message, and returns its status and how long it took."""
 
     async def send(message, patience=None):
         start = time.perf_counter()
         try:
-            async with (
-                asyncio.timeout(patience),
-                session.post(url, data=message.body, headers=message.headers) as response,
-            ):
-                await response.read()
+            async with asyncio.timeout(patience):
+                status, _ = await client.post(f"/v2/models/{model}/infer", message)
         except TimeoutError:
             return None, patience
-        return response.status, time.perf_counter() - start
+        return status, time.perf_counter() - start
 
-    url = f"http://127.0.0.1:{port}/v2/models/ranker/infer"
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+    with contextlib.closing(Client(f"http://127.0.0.1:{port}")) as client:
         yield send
 
 
@@ -46,6 +43,22 @@ async def _full_rate(send, message, seconds):
     start = time.perf_counter()
     clients = await asyncio.gather(*(_in_turn(send, message, seconds) for _ in range(4)))
     return sum(map(len, clients)) / (time.perf_counter() - start)
+
+
+def latencies(port, requests, seconds, clients=1, model="ranker"):
+    """How long each answer took, for clients that send `requests` in turn with no pause."""
+
+    async def measure():
+        async def send_next(_):
+            return await send(next(messages))
+
+        async with _sender(port, model) as send:
+            return await asyncio.gather(
+                *(_in_turn(send_next, None, seconds) for _ in range(clients))
+            )
+
+    messages = itertools.cycle([*map(protocol.write_request, requests)])
+    return np.concatenate(uvloop.run(measure()))
 
 
 def overload(port, inputs, seconds, patience=0.25, times=2):

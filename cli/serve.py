@@ -1,6 +1,5 @@
 """The `serve`, `inspect` and `export` commands."""
 
-import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +20,9 @@ def serve(
     run: options.Run,
     host: Annotated[str, typer.Option(help="Any but loopback needs a token.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="N", help="0 picks a free one.")] = 8000,
+    workers: Annotated[
+        int, typer.Option(metavar="N", help="Processes, each with its own copy of the model.")
+    ] = 1,
     token_file: Annotated[
         Path | None, options.option("FILE", "Holds the token, in place of JMEMLAYER_TOKEN.")
     ] = None,
@@ -45,9 +47,9 @@ def serve(
     """Rank and recommend over HTTP (the Open Inference Protocol), following the run's deltas."""
     from jmemlayer.serving import server
     from jmemlayer.serving.server.options import parse_shard, read_token
+    from jmemlayer.serving.server.process import log_to_stderr
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("jmemlayer").setLevel(logging.INFO)
+    log_to_stderr()
     with one_line_errors(server.OptionError, ModuleNotFoundError):
         settings = server.Options(
             host=host,
@@ -62,6 +64,7 @@ def serve(
             max_body_mib=max_body_mib,
             max_queue=max_queue,
             drain_seconds=drain_seconds,
+            workers=workers,
         )
         server.serve(run, settings)
 

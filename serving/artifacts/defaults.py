@@ -41,7 +41,8 @@ class Completer:
             and (parts[0].name not in self.defaults or _mentions(given, group))
         }
         given = padding.pad(self.lists, jagged.padded(groups, given))
-        missing = self.defaults.keys() - given.keys()
+        if not (missing := self.defaults.keys() - given.keys()):
+            return given
         for each in self.lists:
             # Without its IDs and a mask, a default could not line up with the rest of its list.
             names = {tensor.name for tensor in each.members}

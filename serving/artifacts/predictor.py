@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
+import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
@@ -16,20 +19,22 @@ from jax.sharding import Mesh
 
 from jmemlayer.deltas.message import Delta
 from jmemlayer.deltas.patching import Patcher
+from jmemlayer.jax_internals import program_cache
 from jmemlayer.kernels import Implementation
 from jmemlayer.serving.artifacts import artifact, jax_versions, recommending, tensors
 from jmemlayer.serving.artifacts.defaults import Completer
 from jmemlayer.serving.artifacts.manifest import CANDIDATES, QUERY, Index, Manifest
 from jmemlayer.serving.artifacts.recommending import Recommendations
-from jmemlayer.serving.artifacts.scoring import Programs, check_stages
+from jmemlayer.serving.artifacts.scoring import Programs, check_stages, everywhere
 from jmemlayer.storage import folders, paths
 from jmemlayer.table.table import Table
 
 if TYPE_CHECKING:
     from jmemlayer.serving.encoding.features import Encoding
 
-# Each size of request is compiled separately, so requests are padded to a few, or cut up.
-PADDED_SIZES = (16, 64, 256, 1024, 4096, 16384)
+# Each size of request is compiled separately, so requests are padded to a few, or cut into pieces.
+# A larger piece is slower, since the memory for its temporaries is mapped afresh for each call.
+PADDED_SIZES = (16, 64, 256, 1024, 4096)
 
 
 class BasePredictor:
@@ -101,16 +106,17 @@ class BasePredictor:
         """
         arrays = tensors.conform(self.manifest.inputs, self.complete(inputs))
         count, pairs = self._count(arrays)
-        starts = range(0, count, PADDED_SIZES[-1])
-        calls = [self._prepare(arrays, i, min(count - i, PADDED_SIZES[-1]), pairs) for i in starts]
+        starts = range(0, count, most := PADDED_SIZES[-1])
+        calls = [self._prepare(arrays, i, min(count - i, most), pairs) for i in starts]
         results = self._dispatch(calls)
         outputs = {}
         for index, tensor in enumerate(self.manifest.outputs):
-            parts = [np.empty((0, *tensor.shape), jnp.dtype(tensor.dtype))]
+            output = outputs[tensor.name] = np.empty((count, *tensor.shape), tensor.dtype)
             for start, result in zip(starts, results, strict=True):
                 padded = np.asarray(result[index])
-                parts.append((padded[:, 0] if pairs else padded[0])[: count - start])
-            outputs[tensor.name] = np.concatenate(parts)
+                output[start : start + most] = (padded[:, 0] if pairs else padded[0])[
+                    : count - start
+                ]
         return outputs if self.manifest.returns_dict else outputs["scores"]
 
     __call__ = predict
@@ -173,7 +179,7 @@ class BasePredictor:
             old = self.parameters[known[name]]
             if (value.shape, value.dtype) != (old.shape, old.dtype):
                 raise folders.FormatError(f"a delta's {name!r} has another shape or dtype")
-            dense[known[name]] = jax.device_put(value, old.sharding)
+            dense[known[name]] = self._compiled.upload(value)
         with self._lock:
             self.tables = self.tables | {
                 path: Patcher.apply(self.tables[path], patch) for path, patch in patches.items()
@@ -195,17 +201,23 @@ class BasePredictor:
             pairs: Compiles for requests of independent pairs too.
             largest: The most candidates that a request will have.
         """
-        for size in (size for size in PADDED_SIZES if size <= _padded_size(largest)):
-            for as_pairs in {False, pairs}:
-                self._compiled.scoring.score(size, as_pairs)
+        scoring = self._compiled.scoring
+        sizes = {size for size in PADDED_SIZES if size <= _padded_size(largest)}
+        shapes = {(size, as_pairs) for size in sizes for as_pairs in (False, pairs)}
+        tasks: list[Callable[[], Any]] = []
         if shortlister := self._compiled.shortlister:
-            shortlister.query.score(1, False)
+            tasks.append(functools.partial(shortlister.query.score, 1, False))
             for size in recommending.SHORTLISTS:
-                self._warm_search(size)
-                shortlister.shortlist(size)
-                self._compiled.scoring.score(size, False)
-        for patcher in self._compiled.patchers.values():
-            patcher.compile()
+                shapes.add((size, False))
+                tasks.append(functools.partial(self._warm_search, size))
+                tasks.append(functools.partial(shortlister.shortlist, size))
+        tasks += [functools.partial(scoring.score, *shape) for shape in shapes]
+        tasks += [patcher.compile for patcher in dict.fromkeys(self._compiled.patchers.values())]
+        for shape, dtype in {(p.shape, p.dtype) for p in self.manifest.parameters}:
+            tasks.append(functools.partial(self._compiled.upload, np.zeros(shape, dtype)))
+        # XLA compiles one program while Python traces the next.
+        with program_cache.enabled(), ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+            list(pool.map(operator.call, tasks))
 
     def _to_compile(
         self, scoring: Sequence[export.Exported], shortlisting: Sequence[export.Exported]
@@ -217,11 +229,14 @@ class BasePredictor:
             shortlister = recommending.Shortlister(manifest, query, shortlisting[-1].call, table)
         modules = [function.mlir_module_serialized for function in (*scoring, *shortlisting)]
         specs = {path: table.spec for path, table in self.tables.items()}
+        patchers = {spec: Patcher(spec) for spec in specs.values()}  # Equal tables share one.
         return _Compiled(
             (manifest, modules, specs),
             self.programs_type(manifest, scoring, *state),
             shortlister,
-            {path: Patcher(spec) for path, spec in specs.items()},
+            {path: patchers[spec] for path, spec in specs.items()},
+            # `jax.device_put` takes seven times as long for a small array.
+            jax.jit(jnp.copy, out_shardings=everywhere(self.tables.values())),
         )
 
     def _shortlister(self) -> recommending.Shortlister:
@@ -276,9 +291,11 @@ class BasePredictor:
         size = _padded_size(count)
         batched = []
         for tensor, array in zip(self.manifest.inputs, arrays, strict=True):
-            if pairs or not tensor.per_request:
+            if len(part := array[start : start + count]) == size:
+                array = part
+            elif pairs or not tensor.per_request:
                 padded = np.zeros((size, *array.shape[1:]), array.dtype)
-                padded[:count] = array if len(array) == 1 else array[start : start + count]
+                padded[:count] = array if len(array) == 1 else part
                 array = padded
             batched.append(array[:, None] if pairs else array[None])
         return self._compiled.scoring.score(size, pairs), batched
@@ -291,6 +308,7 @@ class _Compiled(NamedTuple):
     scoring: Programs
     shortlister: recommending.Shortlister | None
     patchers: dict[str, Patcher]
+    upload: Callable[[np.ndarray], Array]  # Puts a new value of a parameter on the devices.
 
 
 def _padded_size(count: int) -> int:

@@ -130,16 +130,16 @@ class Publisher:
         for path in self.manifest.tables:
             table = layers[path].table
             tables[path] = jax.tree.map(jnp.copy, table) if table.spec.frozen else table.quantize()
-        parameters = {name: jnp.copy(x) for name, x in self.parameters(model).items()}
+        named = self.parameters(model)
+        copies, finite = _copied_and_checked(list(named.values()))
         # A row with a NaN gets a NaN scale.
-        checked = [*parameters.items(), *((p, t.arrays["scales"]) for p, t in tables.items())]
-        finite = [(name, jnp.isfinite(array).all()) for name, array in checked]
-        if names := [name for name, is_finite in finite if not is_finite]:
+        finite += [_is_finite(table.arrays["scales"]) for table in tables.values()]
+        if names := [name for name, ok in zip([*named, *tables], finite, strict=True) if not ok]:
             raise NonFiniteError(
                 f"the model was not published, since {names} are not finite. If training diverged,"
                 " restore a checkpoint; if an infinity is meant, use a large finite number."
             )
-        return Frozen(parameters, tables)
+        return Frozen(dict(zip(named, copies, strict=True)), tables)
 
     def write(
         self, path: str | paths.Location, frozen: Frozen, stream: artifact.Stream | None = None
@@ -153,6 +153,16 @@ class Publisher:
         about = self.manifest.to_json() | {"stream": stream and dataclasses.asdict(stream)}
         about["jax"] = jax.__version__
         folders.write(path, FORMAT, VERSION, about, arrays, blocks, self._files)
+
+
+@jax.jit
+def _is_finite(array: Array) -> Array:
+    return jnp.isfinite(array).all()
+
+
+@jax.jit
+def _copied_and_checked(arrays: list[Array]) -> tuple[list[Array], list[Array]]:
+    return [*map(jnp.copy, arrays)], [*map(_is_finite, arrays)]
 
 
 def export_functions(traced: Traced) -> dict[str, bytes]:

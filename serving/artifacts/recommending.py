@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jmemlayer.jax_internals import program_cache
 from jmemlayer.serving.artifacts.manifest import Index, Manifest
 from jmemlayer.serving.artifacts.scoring import Programs, everywhere
 from jmemlayer.table.ids import Int64
@@ -88,7 +89,8 @@ class Shortlister:
             whole = everywhere([self._table])
             shapes = [jax.ShapeDtypeStruct(*argument, sharding=whole) for argument in arguments]
             lowered = jax.jit(function, out_shardings=whole).lower(self._table, *shapes)
-            self._compiled[key] = lowered.compile()
+            with program_cache.enabled():
+                self._compiled[key] = lowered.compile()
         return self._compiled[key]
 
 
@@ -110,7 +112,7 @@ def excluded_keys(exclude: Any) -> np.ndarray:
 
     if isinstance(exclude, set | frozenset):
         exclude = list(exclude)
-    if not isinstance(exclude, Int64):
+    if getattr(exclude, "dtype", None) != np.int64 and not isinstance(exclude, Int64):
         try:
             exclude = encode_ids(exclude) if np.size(exclude) else Int64(np.zeros((0, 2), "u4"))
         except ValueError as error:
@@ -135,7 +137,11 @@ def label_scores(manifest: Manifest, outputs: Mapping[str, np.ndarray]) -> np.nd
     """`[candidates, labels]`, from outputs by name."""
     assert manifest.index
     places = map(manifest.ranking, range(len(manifest.index.labels)))
-    return np.stack([np.c_[outputs[name]][:, column] for name, column in places], axis=1)
+    return np.stack([_column(outputs[name], column) for name, column in places], axis=1)
+
+
+def _column(output: np.ndarray, column: int) -> np.ndarray:
+    return output if output.ndim == 1 else output[:, column]
 
 
 def best(
@@ -145,8 +151,11 @@ def best(
     from jmemlayer.serving.encoding.spelling import as_written
 
     outputs = {t.name: np.asarray(x)[0] for t, x in zip(manifest.outputs, results, strict=True)}
-    scores = label_scores(manifest, outputs)[:, label].astype(np.float64)
+    name, column = manifest.ranking(label)
+    scores = _column(outputs[name], column).astype(np.float64)
     found = np.flatnonzero(np.asarray(shortlist.found) & ~np.isnan(scores))
+    if len(found) > k:  # Sorting them all would take longer.
+        found = found[scores[found] >= np.partition(scores[found], -k)[-k]]
     top = found[np.argsort(-scores[found], kind="stable")[:k]]
     ids, spellings = (
         np.asarray(Int64(np.asarray(words)[top])) for words in (shortlist.ids, shortlist.spellings)

@@ -8,6 +8,7 @@ import jax
 from jax import Array, export
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jmemlayer.jax_internals import program_cache
 from jmemlayer.serving.artifacts import tensors
 from jmemlayer.serving.artifacts.manifest import Manifest
 from jmemlayer.table.ids import Int64
@@ -41,7 +42,8 @@ class Programs:
                 for t in self._manifest.inputs
             ]
             inputs = [x.update(sharding=self._whole) for x in inputs]
-            self._scores[size, pairs] = self._compile(inputs)
+            with program_cache.enabled():
+                self._scores[size, pairs] = self._compile(inputs)
         return self._scores[size, pairs]
 
     def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:

@@ -10,6 +10,8 @@ import numpy as np
 from jmemlayer.serving.artifacts.manifest import ID, Tensor
 from jmemlayer.table.ids import Int64, as_int64
 
+_LEAVES = (np.ndarray, Int64, list)
+
 
 def name_of(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator="/")
@@ -19,8 +21,22 @@ def named_leaves(inputs: Any) -> dict[str, Any]:
     """Each array or `Int64` of a dict that may nest, under a name such as "tag/ids"."""
     if not isinstance(inputs, Mapping):
         raise TypeError(f"inputs must be a dict of named arrays, not {type(inputs).__name__}")
-    leaves = jax.tree.leaves_with_path(dict(inputs), is_leaf=is_tensor)
-    return {name_of(path): leaf for path, leaf in leaves}
+    named = {}
+
+    # Dicts are walked by hand, in JAX's order, since its paths are too slow for each request.
+    def visit(name: str, node: Any) -> None:
+        if isinstance(node, _LEAVES):
+            named[name] = node
+        elif type(node) is dict:
+            for key in sorted(node):
+                visit(f"{name}/{key}", node[key])
+        else:
+            for path, leaf in jax.tree.leaves_with_path(node, is_leaf=is_tensor):
+                named[f"{name}/{name_of(path)}" if path else name] = leaf
+
+    for key in sorted(inputs):
+        visit(str(key), inputs[key])
+    return named
 
 
 def is_tensor(node: Any) -> bool:
@@ -50,10 +66,10 @@ def abstract(tensor: Tensor, *leading: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((*leading, *tensor.shape), jnp.dtype(tensor.dtype))
 
 
-def conform(tensors: Sequence[Tensor], inputs: Any) -> list[np.ndarray]:
-    """`inputs` as the host arrays that an exported function takes. Errors name the input."""
-    given, names = named_leaves(inputs), [tensor.name for tensor in tensors]
-    for name in sorted(set(names) ^ set(given)):
+def conform(tensors: Sequence[Tensor], given: Mapping[str, Any]) -> list[np.ndarray]:
+    """Flat, named inputs as the host arrays that an exported function takes. Errors name one."""
+    names = [tensor.name for tensor in tensors]
+    for name in sorted(given.keys() ^ names):
         cause = "is missing" if name in names else "is unknown"
         raise ValueError(f"the input {name!r} {cause}: the model takes {names}")
     return [_conform(tensor, given[tensor.name]) for tensor in tensors]
@@ -82,6 +98,8 @@ def _conform(tensor: Tensor, value: Any) -> np.ndarray:
     if tensor.dtype == ID:
         ids = as_ids(what, value)
         array, shape = np.asarray(ids.words), ids.shape
+    elif type(value) is np.ndarray and value.dtype == tensor.dtype:
+        array, shape = value, value.shape
     else:
         given, dtype = np.asarray(value), jnp.dtype(tensor.dtype)
         if not jnp.issubdtype(given.dtype, jnp.number) and given.dtype != bool:

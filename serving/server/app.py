@@ -1,5 +1,6 @@
 """The protocol's HTTP endpoints, and `/metrics`."""
 
+import asyncio
 import functools
 import importlib.metadata
 import threading
@@ -116,7 +117,7 @@ class Endpoints:
 
     async def _export_metrics(self, request: Request) -> Response:
         self._admission.authorize(request)
-        text = prometheus.generate_latest(self._metrics.registry)
+        text = await asyncio.to_thread(self._metrics.as_text)
         return Response(text, headers={"content-type": prometheus.CONTENT_TYPE_PLAIN_0_0_4})
 
     async def _infer(self, request: Request) -> Response:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import prometheus_client as prometheus
@@ -51,6 +52,10 @@ class ServerMetrics:
         self._candidates = self._covered = self._hits = self._misses = 0
         self.follower_stats: Callable[[], FollowerStats] = FollowerStats
         registry.register(self)
+        self.reported: Any = registry  # With several workers, it collects from them all.
+
+    def as_text(self) -> bytes:
+        return prometheus.generate_latest(self.reported)
 
     def note_scores(self, outputs: Mapping[str, np.ndarray]) -> None:
         count = len(next(iter(outputs.values())))

@@ -19,21 +19,22 @@ class OptionError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The flags of `jmemlayer serve`.
+    """The settings of a server, which are the flags of `jmemlayer serve`.
 
     Args:
-        host, port: Where to listen. With port 0 the system picks one, which is logged.
+        host: The address to listen on. Any but loopback needs a token.
+        port: The port to listen on. With 0 the system picks one, which is logged.
         token: What clients must send as `Authorization: Bearer`, and a front sends to its shards.
-            Any host but loopback needs one.
-        stream: That of `Follower`.
-        mesh: Shards every table over this host's devices.
+        stream: Where the run's delta log is, if it is not where the snapshots say.
+        mesh: Whether to shard every table over this host's devices.
         shard: `(index, count)`, to serve that part of the rows in place of scores.
-        shard_urls: Those of the shards, in order, to be their front.
-        tables: Those whose rows are on shards. By default, the `MemoryLayer`s.
-        shard_deadline: Seconds that a front waits for its shards.
-        max_body_mib: The largest request.
-        max_queue: The most requests that may be running or waiting.
+        shard_urls: The URLs of the shards, in order, to be their front.
+        tables: The tables whose rows are on shards. By default, the `MemoryLayer`s.
+        shard_deadline: How many seconds a front waits for its shards.
+        max_body_mib: The size of the largest request.
+        max_queue: The most requests that may be running or waiting in each worker.
         drain_seconds: How long it goes on answering after SIGTERM, while reporting not ready.
+        workers: How many processes answer requests. Each has its own copy of the model.
     """
 
     host: str = "127.0.0.1"
@@ -48,6 +49,7 @@ class Options:
     max_body_mib: int = 64
     max_queue: int = 256
     drain_seconds: int = 1
+    workers: int = 1
 
     def __post_init__(self) -> None:
         _check(0 <= self.port < 2**16, "the port must be from 0 to 65535")
@@ -56,6 +58,7 @@ class Options:
             "the token must be printable ASCII with no spaces, and not empty",
         )
         _check(min(self.max_body_mib, self.max_queue) >= 1, "limits must be at least 1")
+        _check(1 <= self.workers <= 256, "there must be from 1 to 256 workers")
         _check(0 < self.shard_deadline <= 3600, "the shards' deadline must be from 0 to 3600 s")
         _check(self.drain_seconds >= 0, "the time to drain cannot be negative")
         if self.shard:

@@ -11,7 +11,7 @@ from jmemlayer.serving.server import ranker, recommender
 from jmemlayer.serving.server.front import Front
 from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.options import Options
-from jmemlayer.serving.server.service import PIECE_ROWS, Model, lineage
+from jmemlayer.serving.server.service import Model, lineage
 from jmemlayer.serving.server.shards import Shards
 from jmemlayer.serving.streaming.live import PredictorReplica
 
@@ -48,7 +48,7 @@ class PredictorService(PredictorReplica):
         models = {ranker.NAME: ranker.model(predictor, self._metrics)}
         if predictor.manifest.index:
             models[recommender.NAME] = recommender.model(predictor)
-        predictor.warm_up(largest=PIECE_ROWS)
+        predictor.warm_up()
         if isinstance(predictor, Front):
             predictor.take_over()
         # A rollback may go back to before a feature that clients now send.

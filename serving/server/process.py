@@ -3,14 +3,19 @@
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import sys
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 
+from jmemlayer.jax_internals import program_cache
 from jmemlayer.serving.server.admission import Admission
 from jmemlayer.serving.server.app import Endpoints
 from jmemlayer.serving.server.lanes import Lanes
@@ -20,19 +25,30 @@ from jmemlayer.serving.server.predicting import PredictorService
 from jmemlayer.serving.server.rows import RowService
 from jmemlayer.serving.server.service import Service
 from jmemlayer.serving.server.shards import Shards
+from jmemlayer.serving.server.workers import Team, Worker, when_orphaned
 from jmemlayer.serving.streaming.follower import Follower
 from jmemlayer.storage import paths
 
 _LOGGER = logging.getLogger("jmemlayer")
+_POLL_SECONDS = 0.02
 _SHUTDOWN_SECONDS = 25
 _KEEP_ALIVE_SECONDS = 75  # Longer than proxies keep theirs, so that they are the ones to close.
 _SWITCH_SECONDS = 0.0005  # By default one thread can keep the others waiting for 5 ms.
 
 
 def serve(run: str | paths.Location, options: Options) -> None:
-    """Serves a run or an artifact until SIGTERM or SIGINT. Call it from the main thread.
+    """Answers requests over HTTP until SIGTERM or SIGINT, as `jmemlayer serve` does.
 
-    It tunes the interpreter for latency, so give it a process of its own.
+    Call it from the main thread. It tunes the interpreter for latency, so give it a process of its
+    own. With several workers, call it under `if __name__ == "__main__"`.
+
+    Args:
+        run: A run's folder or URL, which need not exist yet; or an artifact.
+        options: Where to listen, and the limits.
+
+    Example:
+        >>> from jmemlayer.serving import server
+        >>> server.serve("run", server.Options(port=8080, workers=2))  # doctest: +SKIP
     """
     family, address = options.address()
     run = paths.locate(run)
@@ -40,6 +56,42 @@ def serve(run: str | paths.Location, options: Options) -> None:
         raise OptionError(f"{run} is a file, not the folder of a run or an artifact")
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.create_server(address, family=family))
+        team = None
+        if options.workers > 1:
+            team = Team(options.workers, _assist, str(run), options, listener)
+            stack.callback(team.close)
+        _work(team and team.first, run, options, listener, team.stop if team else lambda: None)
+
+
+def log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    _LOGGER.setLevel(logging.INFO)
+
+
+def _assist(worker: Worker, run: str, options: Options, listener: socket.socket) -> None:
+    """The life of each worker but the first."""
+    log_to_stderr()
+    when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
+    _work(worker, paths.locate(run), options, listener, lambda: None)
+
+
+class _Server(uvicorn.Server):
+    on_exit: Callable[[], None]
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.on_exit()
+        super().handle_exit(sig, frame)
+
+
+@program_cache.enabled()
+def _work(
+    worker: Worker | None,
+    run: paths.Location,
+    options: Options,
+    listener: socket.socket,
+    on_exit: Callable[[], None],
+) -> None:
+    with contextlib.ExitStack() as stack:
         sys.setswitchinterval(_SWITCH_SECONDS)
         metrics, shards = ServerMetrics(), None
         if options.shard_urls:
@@ -61,18 +113,28 @@ def serve(run: str | paths.Location, options: Options) -> None:
             serving.is_set,
             lambda: server.should_exit,
         )
-        server: uvicorn.Server = uvicorn.Server(_config(endpoints, options))
+        server: _Server = _Server(_config(endpoints, options))
+        server.on_exit = on_exit
         # uvicorn raises the signal again after it has drained, which would make that a failure.
         for number in signal.SIGTERM, signal.SIGINT:
             stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
-        host, port = listener.getsockname()[:2]
-        url = f"http://[{host}]:{port}" if family == socket.AF_INET6 else f"http://{host}:{port}"
-        _LOGGER.info("Listening on %s, and waiting for a snapshot in %s", url, run)
+        if is_first := not (worker and worker.number):
+            _LOGGER.info("Listening on %s, and waiting for a snapshot in %s", _url(listener), run)
         follower.start()
-        threading.Thread(
-            target=_become_ready, args=(follower, shards, serving), daemon=True
-        ).start()
-        server.run([listener])
+        arguments = follower, shards, worker, metrics, serving
+        threading.Thread(target=_become_ready, args=arguments, daemon=True).start()
+        # The first worker answers probes meanwhile. Another would refuse requests as it loads.
+        while not (is_first or server.should_exit or serving.wait(_POLL_SECONDS)):
+            pass
+        if is_first or serving.is_set():
+            server.run([listener])
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return (
+        f"http://[{host}]:{port}" if listener.family == socket.AF_INET6 else f"http://{host}:{port}"
+    )
 
 
 def _follower(
@@ -107,12 +169,23 @@ def _config(endpoints: Endpoints, options: Options) -> uvicorn.Config:
     )
 
 
-def _become_ready(follower: Follower, shards: Shards | None, serving: threading.Event) -> None:
+def _become_ready(
+    follower: Follower,
+    shards: Shards | None,
+    worker: Worker | None,
+    metrics: ServerMetrics,
+    serving: threading.Event,
+) -> None:
     follower.wait_until_ready()
     if shards:
         shards.wait_until_up()
     # A full collection would otherwise walk all of JAX's objects, in the middle of a request.
     gc.collect()
     gc.freeze()
+    if worker:
+        worker.offer(metrics.registry.collect)
+        metrics.reported = worker
+        while not worker.all_are_ready():  # Or the first connections would all go to one worker.
+            time.sleep(_POLL_SECONDS)
     serving.set()
     _LOGGER.info("Ready, from %s", follower.stats().snapshot)

@@ -242,12 +242,32 @@ def _fits(shape: Sequence[int], wanted: Sequence[int]) -> bool:
 def _from_binary(tensor: _Tensor, data: memoryview) -> np.ndarray:
     count, dtype = math.prod(tensor.shape), DTYPES[tensor.datatype]
     if tensor.datatype == BYTES:
-        return np.array(_strings(bytes(data), count), object)
+        text = bytes(data)
+        return np.fromiter(_short_strings(text, count) or _strings(text, count), object, count)
     if len(data) != count * dtype.itemsize:
         raise ValueError(f"its shape needs {count * dtype.itemsize} bytes, not {len(data)}")
     if dtype.kind == "b":
         return np.frombuffer(data, np.uint8) != 0
     return np.require(np.frombuffer(data, dtype), requirements="A")  # JSON has any length.
+
+
+def _short_strings(data: bytes, count: int) -> list[str] | None:
+    """A faster `_strings` for the usual case: each is under 256 bytes, and has no NUL."""
+    end = 0
+    try:
+        ends = [end := end + 4 + data[end] for _ in range(count)]
+    except IndexError:
+        return None
+    if end != len(data) or not count:
+        return None
+    starts, blanked = np.fromiter([0, *ends], np.intp, count), np.frombuffer(data, "u1").copy()
+    # With its first byte cleared, each length is four NULs, at which one call can split the text.
+    blanked[starts] = 0
+    if np.count_nonzero(blanked) != end - 4 * count or any(
+        blanked[starts + i].any() for i in (1, 2, 3)
+    ):
+        return None
+    return str(blanked.data, "utf-8").split("\0\0\0\0")[1:]
 
 
 def _strings(data: bytes, count: int) -> list[str]:

@@ -7,11 +7,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from jmemlayer.serving.artifacts.artifact import Artifact
+from jmemlayer.serving.artifacts.predictor import PADDED_SIZES
 from jmemlayer.serving.server.protocol import Port, Request
 from jmemlayer.serving.streaming.follower import Replica
 
 # The device runs programs in order, so a small request may wait for one piece of a large one.
-PIECE_ROWS = 4096
+PIECE_ROWS = PADDED_SIZES[-1]
 
 Answer = tuple[Mapping[str, np.ndarray], Mapping[str, str]]  # Outputs, and parameters.
 

@@ -9,20 +9,20 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import aiohttp
 import numpy as np
 import uvloop
 
 from jmemlayer.deltas.errors import ErrorCount
 from jmemlayer.serving.server import protocol, rows
 from jmemlayer.serving.server.buckets import shard_slots
+from jmemlayer.serving.server.client import Client
 from jmemlayer.serving.server.metrics import ServerMetrics
 from jmemlayer.serving.server.options import Options
 from jmemlayer.serving.server.service import Unavailable
 from jmemlayer.table.spec import TableSpec
 
 _FAILURES_UNTIL_DOWN = 3
-_FAULTS = (aiohttp.ClientError, OSError, ValueError)
+_FAULTS = (OSError, ValueError)
 _NO_SLOTS = np.empty(0, np.int32)
 _PROBE_SECONDS = 0.25
 _WAIT_SECONDS = 30  # After which a front serves a snapshot that a shard lacks.
@@ -48,8 +48,9 @@ class Fetched(NamedTuple):
 
 
 class _Shard:
-    def __init__(self, index: int, url: str, metrics: ServerMetrics) -> None:
-        self.index, self.url = index, url.rstrip("/")
+    def __init__(self, index: int, url: str, token: str | None, metrics: ServerMetrics) -> None:
+        self.index = index
+        self.client = Client(url, {"authorization": f"Bearer {token}"} if token else {})
         self.failures = _FAILURES_UNTIL_DOWN  # In a row. It is down until it first answers.
         self.log = ErrorCount(f"shard {index}, at {url}")
         self.errors = metrics.shard_errors.labels(index)
@@ -77,9 +78,10 @@ class Shards:
     """Any thread may fetch. The calls run on an event loop that nothing else delays."""
 
     def __init__(self, options: Options, metrics: ServerMetrics) -> None:
-        self._shards = [_Shard(i, url, metrics) for i, url in enumerate(options.shard_urls)]
+        self._shards = [
+            _Shard(i, url, options.token, metrics) for i, url in enumerate(options.shard_urls)
+        ]
         self._deadline = options.shard_deadline
-        self._headers = {"authorization": f"Bearer {options.token}"} if options.token else {}
         self._probed: tuple[str, str, int] | None = None
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(
@@ -146,20 +148,14 @@ class Shards:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     async def _open(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers=self._headers,
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-            auto_decompress=False,
-        )
         self._watchers = [asyncio.create_task(self._watch(shard)) for shard in self._shards]
 
     async def _close(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
         await asyncio.gather(*self._watchers, return_exceptions=True)
-        await self._session.close()
+        for shard in self._shards:
+            shard.client.close()
 
     async def _watch(self, shard: _Shard) -> None:
         """Requests do not wait for a shard that is down: this finds out when it is back."""
@@ -199,22 +195,16 @@ class Shards:
 
     async def _exchange(self, call: _Call) -> tuple[dict[str, np.ndarray], str]:
         """The outputs, and their lineage: the shard's current one, if it lacks the call's."""
-        url = f"{call.shard.url}/v2/models/{call.model}/infer"
+        path = f"/v2/models/{call.model}/infer"
+        message = protocol.write_request(call.inputs, **call.parameters)
         async with asyncio.timeout(self._deadline):
-            reply = await self._post(url, protocol.write_request(call.inputs, **call.parameters))
+            status, reply = await call.shard.client.post(path, message)
+        if status != 200:
+            raise protocol.ProtocolError(f"status {status}: {reply.body[:300]!r}")
         arrays, about = protocol.read_response(reply, call.outputs)
         if about.shard != (expected := f"{call.shard.index}/{len(self._shards)}"):
             raise protocol.ProtocolError(f"it is shard {about.shard[:20]}, not {expected}")
         return arrays, about.lineage
-
-    async def _post(self, url: str, message: protocol.Message) -> protocol.Message:
-        async with self._session.post(
-            url, data=message.body, headers=message.headers, allow_redirects=False
-        ) as response:
-            body = await response.read()
-        if response.status != 200:
-            raise protocol.ProtocolError(f"status {response.status}: {body[:300]!r}")
-        return protocol.Message(body, response.headers.get(protocol.JSON_LENGTH_HEADER))
 
 
 def _read(
