@@ -10,6 +10,11 @@ second, and streams them. The server, the client and that trainer share the mach
 - Throughput is that of four clients. "tower" has no cache: it reads each item's features from a
   table and runs a 128-1024-512-dim MLP on them, for every request.
 - Recommending asks for the top 100 of 1M items at dim 64, less 100 that are excluded.
+- With text, the model is what `train` makes of 50,000 items that have an author and up to five tags.
+  All four inputs are text. The clients are those of `pressure.py`, which cost little, and no deltas
+  are applied. Throughput is that of one worker on one core, and then of two on two.
+- Start-up is from the command to its being ready, for 32 `HashEmbedding`s of different sizes, with
+  nothing compiled before, not even the kernels; and then a second time.
 - Under pressure, the clients are those of `pressure.py`, and no deltas are applied.
 """
 
@@ -26,14 +31,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pressure
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from flax import nnx
 
 import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.serving.encoding.features import Encoding, Feature
+from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data.schema import Capacities, Schema
+from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.ranker.head import Embedded, Head
+from jmemlayer.trainers.train import train
 from support import shop
 from support.servers import Server, front_and_shards, infer
 
@@ -192,6 +202,72 @@ def test_serve(benchmark, tmp_path, dim):
         figures["tower_requests_a_second"] = throughput(server)
     figures["times_the_tower"] = figures["requests_a_second"] / figures["tower_requests_a_second"]
     show(f"dim {dim}", figures)
+
+
+def test_text(benchmark, tmp_path):
+    def columns(items):
+        tags = [",".join(f"tag{(i + 1) * k % 499}" for k in range(1, 2 + i % 5)) for i in items]
+        authors = [f"author-{i % 5000}" for i in items]
+        return {"item": [f"sku-{i:07}" for i in items], "author": authors, "tags": tags}
+
+    def request():
+        given = columns(rng.integers(50_000, size=CANDIDATES).tolist())
+        given["user"] = [f"user-{rng.integers(2000)}"]
+        return {name: np.array(cells, object) for name, cells in given.items()}
+
+    def measure():
+        cores = sorted(os.sched_getaffinity(0))
+        for count in 1, 2:
+            os.sched_setaffinity(0, cores[:count])  # The server inherits it.
+            with Server(run, "--workers", count) as server:
+                os.sched_setaffinity(0, cores)
+                pressure.latencies(server.ready().port, requests, SECONDS / 10)
+                taken = pressure.latencies(server.port, requests, SECONDS / 2, clients=16)
+                figures[f"requests_a_second_on_{count}"] = len(taken) / (SECONDS / 2)
+        with Server(run) as server:
+            pressure.latencies(server.ready().port, requests, SECONDS / 10)
+            taken = pressure.latencies(server.port, requests, SECONDS / 2)
+            figures["p50_ms"], figures["p99_ms"] = np.percentile(taken, [50, 99]) * 1e3
+
+    figures, rng, run = benchmark.extra_info, np.random.default_rng(0), tmp_path / "run"
+    events = {
+        "user": [f"user-{i}" for i in rng.integers(2000, size=20_000)],
+        "item": columns(rng.integers(50_000, size=20_000).tolist())["item"],
+        "time": np.arange(20_000),
+        "click": rng.integers(2, size=20_000),
+    }
+    pq.write_table(pa.table(events), tmp_path / "events.parquet")
+    pq.write_table(pa.table(columns(range(50_000))), tmp_path / "items.parquet")
+    names = {"user": "user", "item": "item", "time": "time", "always_on": ("author", "tags")}
+    names |= {"labels": parse_labels(["click"]), "items": tmp_path / "items.parquet"}
+    train(Data(tmp_path / "events.parquet", **names), Settings(), run, devices=1)
+    requests = [request() for _ in range(100)]
+    benchmark.pedantic(measure, rounds=1)
+    show("text", figures)
+
+
+def test_start(benchmark, tmp_path, monkeypatch):
+    def score(model, inputs):
+        rows = [table(inputs[f"column{i}"]) for i, table in enumerate(model.tables)]
+        return model.head(jnp.hstack(rows))
+
+    def seconds_until_ready():
+        start = time.perf_counter()
+        with Server(tmp_path / "run") as server:
+            server.ready()
+            return time.perf_counter() - start
+
+    tables = nnx.List(jml.HashEmbedding(4096 * (i + 1), 16) for i in range(32))
+    head = nnx.Sequential(
+        nnx.Linear(512, 64, rngs=(rngs := nnx.Rngs(0))), nnx.relu, nnx.Linear(64, 1, rngs=rngs)
+    )
+    example = {f"column{i}": jml.int64([1, 2]) for i in range(32)}
+    serving.publish(tmp_path / "run", nnx.Dict(tables=tables, head=head), score, example)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    figures = benchmark.extra_info
+    figures["cold_seconds"] = benchmark.pedantic(seconds_until_ready, rounds=1)
+    figures["warm_seconds"] = seconds_until_ready()
+    show("32 tables", figures)
 
 
 @LAYOUTS

@@ -16,14 +16,18 @@ _CANDIDATES = "candidates"
 
 
 def export_saved_model(path: str | paths.Location, out: str | Path) -> None:
-    """Writes the portable function, with the tables and parameters as variables.
+    """Writes a published model as a SavedModel, for TensorFlow Serving.
 
-    Its `serving_default` signature scores one request. It takes the manifest's inputs, IDs as
-    `tf.int64`, and returns its outputs.
+    Its `serving_default` signature scores one request. It takes all that `Predictor.complete`
+    returns, with IDs as `tf.int64`. Tables and parameters become variables.
 
     Args:
         path: An artifact, or a run for its newest snapshot.
         out: A new or empty local folder. It appears whole, so TensorFlow Serving may watch it.
+
+    Example:
+        >>> from jmemlayer.serving.saved_model import export_saved_model
+        >>> export_saved_model("run", "models/ranker/1")  # doctest: +SKIP
     """
     out, source = paths.local(out).resolve(), artifact.Artifact(artifact.find(path))
     if out.exists() and (not out.is_dir() or any(out.iterdir())):

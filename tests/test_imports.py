@@ -98,7 +98,7 @@ print(*sys.modules)
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
-    heavy = {"grain", "duckdb", "tensorflow", "aiohttp", "starlette", "uvicorn", "httptools"}
+    heavy = {"grain", "duckdb", "tensorflow", "starlette", "uvicorn", "httptools"}
     assert "flax" in loaded.stdout.split() and not heavy & set(loaded.stdout.split())
 
 

@@ -30,6 +30,13 @@ class Jagged:
         offsets: List `i` is `ids[offsets[i]:offsets[i + 1]]`.
         weights: Optionally, a number for each ID.
         max_length: The longest list that a request may have. The example for `publish` needs it.
+
+    Example:
+        >>> import numpy as np
+        >>> from jmemlayer import serving
+        >>> tags = serving.Jagged(np.array([5, 6, 7]), np.array([0, 2, 3]), max_length=8)
+        >>> [part.tolist() for part in np.split(tags.ids, tags.offsets[1:-1])]
+        [[5, 6], [7]]
     """
 
     ids: Any

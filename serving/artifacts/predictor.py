@@ -49,7 +49,7 @@ class BasePredictor:
         mesh: Mesh | None = None,
         replaces: BasePredictor | None = None,
     ) -> None:
-        """A predictor that `replaces` another on the same devices reuses its programs if it can."""
+        """Use `load` or `follow`. One that `replaces` another reuses its programs if it can."""
         self.path, self.manifest = source.path, source.manifest
         with folders.reporting_damage(self.path):
             self._completer = Completer(self.manifest)
@@ -62,7 +62,7 @@ class BasePredictor:
         self.parameters, self.tables = source.load(implementation, mesh)
         self._parameter_indices = {p.name: i for i, p in enumerate(self.manifest.parameters)}
         self._compiled = self._to_compile(scoring, shortlisting)
-        # Held only to dispatch: the device runs what was dispatched in order.
+        # It is held only while a program is started, since the device runs programs in order.
         self._lock: threading.RLock = replaces._lock if replaces else threading.RLock()
         if replaces and replaces._compiled.identity == self._compiled.identity:
             self._compiled = replaces._compiled
@@ -82,9 +82,12 @@ class BasePredictor:
         """Opens what `publish` wrote, or the newest snapshot of a training run.
 
         Args:
-            path: Raises `FormatError` if it is damaged.
+            path: The folder or URL of the artifact or the run.
             implementation: The kernels of every table: "auto", "numba", "pallas" or "xla".
             mesh: Shards every table over its devices.
+
+        Raises:
+            FormatError: If the artifact is damaged.
         """
         return cls(artifact.Artifact(artifact.find(path)), implementation, mesh)
 
@@ -98,11 +101,12 @@ class BasePredictor:
             return None if stored is None else Encoding.from_json(stored)
 
     def predict(self, inputs: Mapping[str, Any]) -> Any:
-        """What the published `score_fn` returns for `inputs`, as NumPy arrays.
+        """Scores candidates, and returns what the published `score_fn` would, as NumPy arrays.
 
-        Per-request inputs have one row; or a row for each candidate, to score independent pairs.
-        An ID list that was published with a mask may be short, and the mask may be left out.
-        So may an input that has a default.
+        Args:
+            inputs: The model's inputs by name, with a row for each candidate. A per-request input
+                has one row; or a row for each candidate, to score independent pairs. An input that
+                has a default may be left out. So may the mask of a list, which may then be short.
         """
         arrays = tensors.conform(self.manifest.inputs, self.complete(inputs))
         count, pairs = self._count(arrays)
@@ -124,13 +128,14 @@ class BasePredictor:
     def recommend(
         self, inputs: Mapping[str, Any], k: int = 10, *, exclude: Any = (), by: str | None = None
     ) -> Recommendations:
-        """The best `k` items of the searched table: a shortlist, ranked by the model's full score.
+        """Finds the best `k` of all cached items for one user.
 
+        A search makes a shortlist, which the whole model then ranks.
         Raises `ValueError` if the model was published without a `Retrieval`.
 
         Args:
             inputs: The per-request inputs, with one row each.
-            k: From 1 to 1,024.
+            k: How many items to return, from 1 to 1,024.
             exclude: Up to 16,384 IDs to leave out, as text or integers.
             by: The label that ranks. By default, the first.
         """
@@ -151,7 +156,7 @@ class BasePredictor:
         return recommending.best(self.manifest, shortlist, results, label, k)
 
     def check_recommends(self) -> Index:
-        """The manifest's index. If it has none, raises a `ValueError` that says what to do."""
+        """Internal: the manifest's index. If it has none, raises a `ValueError` that says why."""
         if self.manifest.index is None:
             raise ValueError(
                 f"{self.path} cannot recommend, since it names no query. Publish it with"
@@ -161,14 +166,25 @@ class BasePredictor:
         return self.manifest.index
 
     def complete(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """`inputs` under the manifest's names, with lists padded and defaults filled in."""
+        """Returns `inputs` under flat names, with lists padded and defaults filled in.
+
+        `predict` does this itself. Call it to make the inputs of an exported SavedModel.
+
+        Args:
+            inputs: As for `predict`.
+        """
         return self._completer.complete(inputs)
 
     def apply(self, delta: Delta) -> None:
-        """Patches this predictor in place. A request sees all of `delta` or none of it.
+        """Updates this predictor in place. A request sees all of `delta` or none of it.
 
-        One thread at a time calls it. Raises `FormatError`, with nothing changed, if `delta` is
-        not of this model.
+        `Predictor.follow` calls it for you. Call it from one thread at a time.
+
+        Args:
+            delta: Changes that were captured from the model that was published.
+
+        Raises:
+            FormatError: If `delta` is of another model. Nothing is changed.
         """
         patchers, known = self._compiled.patchers, self._parameter_indices
         for name in (delta.tables.keys() - patchers) | (delta.parameters.keys() - known):
@@ -190,12 +206,15 @@ class BasePredictor:
 
     @contextlib.contextmanager
     def reading(self) -> Iterator[tuple[tuple[Array, ...], dict[str, Table]]]:
-        """The parameters and tables, between deltas. Requests wait: dispatch a read, and leave."""
+        """Yields the parameters and the tables, and keeps deltas out until the block ends.
+
+        Requests wait too, so start your read inside the block and use its result outside.
+        """
         with self._lock:
             yield self.parameters, self.tables
 
     def warm_up(self, pairs: bool = False, largest: int = PADDED_SIZES[-1]) -> None:
-        """Compiles for every size of request and of delta.
+        """Compiles now for every size of request and of delta, so that none waits later.
 
         Args:
             pairs: Compiles for requests of independent pairs too.

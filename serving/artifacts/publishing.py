@@ -58,6 +58,18 @@ def publish(
         defaults: For each input that a request may leave out, one row of it, or a number that
             fills the row. A list of IDs may be short or empty.
         retrieval: Lets the model `recommend`.
+
+    Example:
+        >>> import numpy as np
+        >>> import jmemlayer as jml
+        >>> from jmemlayer import serving
+        >>> cache = jml.MemoryLayer(capacity=100, dim=2)
+        >>> cache.load(cache.table.write(np.array([7]), np.array([[1.0, 0.0]]))[0])
+        >>> def score(cache, inputs):
+        ...     return cache.read(inputs["item"]).rows.sum(axis=1)
+        >>> serving.publish("model", cache, score, {"item": jml.int64([1, 2])})
+        >>> serving.Predictor.load("model").predict({"item": [7, 8]}).round(3).tolist()
+        [1.0, 0.0]
     """
     path = paths.locate(path)
     publisher = Publisher(
@@ -87,7 +99,29 @@ class Traced(NamedTuple):
 
 
 class Publisher:
-    """`publish` for many states of one model, which is traced and exported only once."""
+    """Publishes one model again and again as it trains, and traces it only once.
+
+    `freeze` takes a quick copy between steps, and `write` saves it, perhaps on another thread.
+
+    Args:
+        model: As for `publish`, like the rest.
+        score_fn: Takes the model and its inputs, and returns a row for each candidate.
+        example_inputs: Shows the dtypes and shapes of the inputs.
+        per_request: The inputs that all of a request's candidates share.
+        encoding: How raw columns become these inputs.
+        defaults: Values for the inputs that a request may leave out.
+        retrieval: Lets the model `recommend`.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> from jmemlayer import serving
+        >>> cache = jml.MemoryLayer(capacity=100, dim=2)
+        >>> def score(cache, inputs):
+        ...     return cache.read(inputs["item"]).rows.sum(axis=1)
+        >>> publisher = serving.Publisher(cache, score, {"item": jml.int64([1, 2])})
+        >>> for step in 1000, 2000:
+        ...     publisher.write(f"models/{step}", publisher.freeze(cache))
+    """
 
     def __init__(
         self,
@@ -114,16 +148,16 @@ class Publisher:
         self._files = export_functions(Traced(self.manifest, scoring, query, retrieval))
 
     def parameters(self, model: Any) -> dict[str, Array]:
-        """The dense parameters that serving needs, by name. They are not copies."""
+        """Returns the dense parameters of `model` that serving needs, by name, without copying."""
         return {k: v for stages in self._stages for k, v in stages.parameters_of(model).items()}
 
     def fits(self, model: Any) -> bool:
-        """Whether the tables of `model` still have the capacities that were traced."""
+        """Returns whether the tables of `model` still have the capacities that were traced."""
         layers, traced = table_layers(model), self.manifest.tables
         return all(layers[path].spec.geometry == spec.geometry for path, spec in traced.items())
 
     def freeze(self, model: Any) -> Frozen:
-        """Copies what `write` needs. Raises `NonFiniteError` if any of it is not finite."""
+        """Copies what `write` needs of `model`. Raises `NonFiniteError` if it is not finite."""
         if not self.fits(model):
             raise ValueError("a table was resized: create a new Publisher")
         layers, tables = table_layers(model), {}
@@ -144,7 +178,13 @@ class Publisher:
     def write(
         self, path: str | paths.Location, frozen: Frozen, stream: artifact.Stream | None = None
     ) -> None:
-        """With several processes it is a collective; with one, it suits any thread."""
+        """Writes an artifact. With several processes, all call it; with one, any thread may.
+
+        Args:
+            path: A folder that is new or empty; or an `s3://` or `gs://` URL.
+            frozen: What `freeze` returned.
+            stream: The artifact's place in a delta log, which only a `Streamer` gives.
+        """
         arrays = {artifact.parameter_key(i): x for i, x in enumerate(frozen.parameters.values())}
         blocks: dict[str, int] = {}
         for index, table in enumerate(frozen.tables.values()):

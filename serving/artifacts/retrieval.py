@@ -34,6 +34,12 @@ class Retrieval:
         labels: What can rank, by default the first: the names of outputs, or of the columns of the
             output "scores". By default, the encoding's labels, or else "scores".
         id_bytes: The room for an ID's text among the table's features. See `spell_ids`.
+
+    Example:
+        >>> from jmemlayer import serving
+        >>> def query(model, inputs):
+        ...     return model.users(inputs["user"])
+        >>> retrieval = serving.Retrieval("memory", query)  # For `publish` or `Streamer`.
     """
 
     table: str

@@ -1,5 +1,7 @@
 """Splits a model's scoring function at its lookups, so that a predictor can run those itself.
 
+The predictor can then use the kernels of its own machine, or fetch rows from shards. Each *stage*
+computes the IDs of some lookups from the inputs and the earlier lookups; a last piece scores.
 The pieces are functions of flat tuples, batched as `[requests, candidates, ...]`.
 """
 

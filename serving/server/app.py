@@ -146,8 +146,8 @@ class Endpoints:
     def _answer(
         self, name: str, message: protocol.Message, abandoned: threading.Event
     ) -> protocol.Message | _Refusal:
-        """The response, or what is wrong: an exception in a future would keep the body alive."""
-        # In this order, the model is never older than the version says.
+        """A refusal is returned, not raised, since its traceback would keep the body in memory."""
+        # The version is read first, so the model is never older than the response says.
         version, model = self._follower.version or "", self._service.models.get(name)
         if model is None:
             return _CANNOT_RECOMMEND

@@ -1,4 +1,4 @@
-"""Which request a worker takes next: none whose client has gone, and none of another size."""
+"""The queues in which requests wait for a thread, and the order in which they leave."""
 
 import asyncio
 import collections
@@ -12,7 +12,7 @@ from typing import Any
 
 from jmemlayer.serving.server.service import Abandoned
 
-_MEMORY_SECONDS = 10  # For how long a client that gave up bears on the order.
+_MEMORY_SECONDS = 10  # After a client gives up, the newest request goes first for this long.
 
 
 @dataclasses.dataclass(eq=False)
@@ -24,7 +24,7 @@ class _Job:
 
 
 class Lane:
-    """A queue with workers of its own.
+    """A queue with threads of its own.
 
     It is first come, first served until clients give up. Dropping their requests is then not
     enough: the oldest one left is always about to be given up too, and the work on it is lost. So

@@ -28,7 +28,8 @@ def model(predictor: BasePredictor, metrics: ServerMetrics) -> Model:
         return outputs, {}
 
     if encoding := predictor.encoding:  # Arrow sets its kernels up on first use.
-        encoding.encode({encoding.user: ["a"], encoding.item: ["a"]})
+        texts = (feature.name for feature in encoding.features if feature.kind != "vector")
+        encoding.encode({name: ["a"] for name in (encoding.user, encoding.item, *texts)})
     return Model(ports.input_ports(predictor), ports.output_ports(predictor), infer)
 
 

@@ -1,4 +1,8 @@
-"""A row shard's models: `rows` returns the 8-bit rows of slots, and `search` finds the best."""
+"""A row shard's models: `rows` returns the 8-bit rows of slots, and `search` finds the best.
+
+Each takes the request parameter `table`. `rows` takes `slots`, and returns `rows`, `scales`, `keys`
+and `occupied`. `search` takes a `query` and slots to `skip`, and returns `keys` and `scores`.
+"""
 
 import dataclasses
 import itertools
@@ -27,7 +31,7 @@ REMOTE_COLUMNS = ("rows", "scales")  # The front has the others.
 MATCHES = (Port("keys", "INT64", (-1,)), Port("scores", "FP32", (-1,)))
 
 _COLUMNS = ("tags", "keys", *REMOTE_COLUMNS)
-_KEPT_SECONDS = 60  # A replaced state, after a front last asked for it.
+_KEPT_SECONDS = 60  # How long a replaced state is kept after a front last asked for it.
 _IN_USE_SECONDS = 2
 
 

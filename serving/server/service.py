@@ -43,8 +43,9 @@ class Service(Replica, Protocol):
 
 
 def lineage(snapshot: Artifact, held: bool) -> str:
-    """Equal for a front and a shard whose states go together.
+    """A name for a server's history. A front uses only shards whose name equals its own.
 
-    A rollback may hold a snapshot of the live epoch, whose later rows are the ones to avoid.
+    A rollback gets a name of its own, or a front that was rolled back could still be given the
+    later, bad rows of the same epoch.
     """
     return f"the rollback to {snapshot.version}" if held else snapshot.lineage

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from jmemlayer import serving
 from jmemlayer.cli.main import app
-from support import servers
+from support import servers, timed
 
 HAS_TENSORFLOW = importlib.util.find_spec("tensorflow") is not None
 # With TensorFlow alone, as TensorFlow Serving would.
@@ -55,6 +55,17 @@ def test_tensorflow_scores_as_the_predictor_does(path, tmp_path):
     variables = sum(file.stat().st_size for file in (saved / "variables").iterdir())
     assert (saved / "saved_model.pb").stat().st_size < 200_000 * servers.DIM < variables
     assert "already exists" in export(path, saved).stderr
+
+
+@pytest.mark.skipif(not HAS_TENSORFLOW, reason="needs jmemlayer[savedmodel]")
+def test_tensorflow_takes_a_time_and_vectors(tmp_path):
+    assert export(timed.publish(tmp_path / "m"), tmp_path / "saved").exit_code == 0
+    columns = {"user": [1], "item": timed.ITEMS, "at": [timed.NOW * 10**6 + 5 * 2**32]}
+    columns |= {"taste": np.float32([[1, 2]]), "look": np.float32([[1, 0], [0, 1], [0, 0]])}
+    predictor = serving.Predictor.load(tmp_path / "m")
+    np.savez(tmp_path / "r.npz", **predictor.complete(predictor.encoding.encode(columns)))
+    subprocess.run([sys.executable, "-c", LOAD, "r.npz"], cwd=tmp_path, check=True)
+    np.testing.assert_allclose(np.load(tmp_path / "r.npz")["scores"][:, 0], [9, 9, 7], atol=1e-4)
 
 
 @pytest.mark.skipif(HAS_TENSORFLOW, reason="TensorFlow is installed")

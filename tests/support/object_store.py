@@ -115,6 +115,13 @@ class S3Server:
                 stdout=log,
                 stderr=log,
             )
+        # A test worker that is killed runs no exit handlers, but its end of this pipe closes.
+        script = 'read -r line || { kill -KILL "$0"; rm -rf "$1"; }'
+        self._guard = subprocess.Popen(
+            ["sh", "-c", script, str(self.process.pid), folder],
+            stdin=subprocess.PIPE,
+            start_new_session=True,
+        )
         try:
             eventually(self._answers)
             eventually(self._answers)  # Its first write gets through, and then it idles for 13 s.
@@ -124,6 +131,8 @@ class S3Server:
         return self
 
     def kill(self):
+        if self._guard.returncode is None:
+            self._guard.communicate(b"\n")
         self.process.kill()
         self.process.wait()
         for part in _PARTS:  # No option moves these sockets.

@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 
 import jmemlayer as jml
 from jmemlayer import serving
 from support.servers import DIM, Server, item_ids, row_of
+
+pytestmark = pytest.mark.slow
 
 
 def score(layer, inputs):

@@ -22,6 +22,8 @@ from jmemlayer.storage import folders
 from support.servers import Server, infer, reserved_port, triton_inputs, wait_until
 from support.source import ROOT
 
+pytestmark = pytest.mark.slow
+
 TOKEN = "s3cret-token"
 INFER = "/v2/models/ranker/infer"
 ITEMS = [*(2**60 + np.arange(30)).tolist(), 12345]

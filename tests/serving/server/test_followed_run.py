@@ -8,6 +8,8 @@ from jmemlayer.trainers.train import train
 from support import shop
 from support.servers import Server, keep_asking, wait_until
 
+pytestmark = pytest.mark.slow
+
 OLD = {"user": [0], "item": ["sku-0", "sku-1"]}
 
 

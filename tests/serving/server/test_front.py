@@ -23,6 +23,8 @@ from jmemlayer.storage.folders import FormatError
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, wait_until
 
+pytestmark = pytest.mark.slow
+
 ITEMS = item_ids(range(250))
 USER = {"user": ITEMS[7:8]}
 

@@ -13,10 +13,9 @@ from jmemlayer.serving.streaming import versions
 from support import servers
 from support.servers import Server, assert_own_rows, item_ids, request, reserved_port, wait_until
 
-pytestmark = pytest.mark.optimized
+pytestmark = [pytest.mark.slow, pytest.mark.optimized]
 
 CLIENTS = 32
-REQUESTS_A_PHASE = 320
 CANDIDATES = 1000
 ITEM_NUMBERS = 1000  # Twice the capacity, so that slots keep changing hands.
 TABLES = ["--table", "memory", "--table", "authors"]
@@ -27,18 +26,20 @@ class Load:
 
     def __init__(self, server):
         self._server, self._stopped, self.hit_rates = server, threading.Event(), []
-        self._pool = ThreadPoolExecutor(CLIENTS)
+        self._pause, self._pool = 0.05, ThreadPoolExecutor(CLIENTS)
         self._clients = [self._pool.submit(self._run, seed) for seed in range(CLIENTS)]
 
-    def phase(self, until=lambda: True):
+    def phase(self, until=lambda: True, requests=2 * CLIENTS):
         """Waits for `until`, and then for more requests. Returns their hit rate."""
 
         def alive():
             return not any(client.done() and client.result() for client in self._clients)
 
+        self._pause = 1  # Servers that are loading need the cores.
         wait_until(lambda: alive() and until())
+        self._pause = 0.05
         start = len(self.hit_rates) + CLIENTS
-        wait_until(lambda: alive() and len(self.hit_rates) >= start + REQUESTS_A_PHASE)
+        wait_until(lambda: alive() and len(self.hit_rates) >= start + requests)
         return np.mean(self.hit_rates[start:])
 
     def close(self):
@@ -56,7 +57,7 @@ class Load:
                 assert_own_rows(items, outputs)
                 assert np.isfinite(outputs["scores"]).all()
                 self.hit_rates.append(outputs["found"].mean())
-                self._stopped.wait(0.05)  # Leaves the servers some time on a small machine.
+                self._stopped.wait(self._pause * rng.uniform(0.5, 1.5))
 
 
 class Trainer:
@@ -123,16 +124,17 @@ def test_no_request_fails_and_no_row_is_wrong(tmp_path):
         load.phase(lambda: held() == 0)
         # Through all three swaps, the front never asked for a state that a shard lacked.
         assert front.metric("jmemlayer_shard_misses_total", reason="unreachable") == 0
+        load.phase(requests=320)  # Buffers and pools reach their full size.
         before = memory()
 
         shards[1].kill()
-        degraded = load.phase()
+        degraded = load.phase(requests=320)
         assert 0.1 * healthy < degraded < 0.7 * healthy
         assert front.metric("jmemlayer_shard_errors_total", shard="1") > 0
         assert front.metric("jmemlayer_shard_misses_total", shard="1", reason="unreachable") > 0
 
         shards[1] = start_shard(1)
-        assert load.phase(lambda: front.metric("jmemlayer_shard_up") == 2) > 0.8 * healthy
+        assert load.phase(lambda: front.metric("jmemlayer_shard_up") == 2, 320) > 0.8 * healthy
         # Keeping the requests or the answers since then would have taken over 25 MB.
         assert (memory() - before < 16 * 2**20).all(), (before, memory())
 

@@ -14,6 +14,8 @@ from jmemlayer import serving
 from jmemlayer.serving.streaming import versions
 from support.servers import Server, keep_asking, triton_inputs, wait_until
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["007", "naïve 猫", "-1", str(2**64 - 2), *(f"sku-{i}" for i in range(20))]
 LIKING = np.random.default_rng(0).permutation(len(NAMES)).astype(np.float32)
 BEST_FIRST = [NAMES[index] for index in np.argsort(-LIKING)]
