@@ -10,7 +10,7 @@ second, and streams them. The server, the client and that trainer share the mach
 - Throughput is that of four clients. "tower" has no cache: it reads each item's features from a
   table and runs a 128-1024-512-dim MLP on them, for every request.
 - Recommending asks for the top 100 of 1M items at dim 64, less 100 that are excluded.
-- With text, the model is what `train` makes of 50,000 items that have an author and up to five tags.
+- With text, the model is what `train` makes of 50,000 items with an author and up to five tags.
   All four inputs are text. The clients are those of `pressure.py`, which cost little, and no deltas
   are applied. Throughput is that of one worker on one core, and then of two on two.
 - Start-up is from the command to its being ready, for 32 `HashEmbedding`s of different sizes, with

@@ -6,10 +6,11 @@ The first worker is the process that was started. It starts the others, and repl
 import contextlib
 import logging
 import multiprocessing
+import pickle
+import socket
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from multiprocessing import connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,11 +31,11 @@ class Worker(NamedTuple):
     def offer(self, collect: Callable[[], Any]) -> None:
         def answer() -> None:
             while True:
-                with contextlib.suppress(OSError), listener.accept() as peer:
-                    peer.send(list(collect()))
+                with contextlib.suppress(OSError), listener.accept()[0] as peer:
+                    peer.sendall(pickle.dumps(list(collect())))
 
         (address := self.folder / str(self.number)).unlink(missing_ok=True)
-        listener = connection.Listener(str(address), backlog=16)
+        listener = socket.create_server(str(address), family=socket.AF_UNIX)
         threading.Thread(target=answer, name="jmemlayer-metrics", daemon=True).start()
 
     def all_are_ready(self) -> bool:
@@ -52,9 +53,14 @@ class Worker(NamedTuple):
 
 
 def _ask(address: Path) -> list[Metric]:
-    with contextlib.suppress(OSError, EOFError), connection.Client(str(address)) as peer:
-        if peer.poll(_ANSWER_SECONDS):
-            return peer.recv()
+    with (
+        contextlib.suppress(OSError, EOFError, pickle.UnpicklingError),  # It is down.
+        socket.socket(socket.AF_UNIX) as peer,
+    ):
+        peer.settimeout(_ANSWER_SECONDS)
+        peer.connect(str(address))
+        with peer.makefile("rb") as answer:
+            return pickle.load(answer)
     return []
 
 
