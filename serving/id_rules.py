@@ -56,11 +56,24 @@ class Keys(NamedTuple):
 
 
 def hash_text(text: str) -> np.int64:
+    """Returns the XXH3-64 hash of `text`, as a signed integer."""
     return np.uint64(xxhash.xxh3_64_intdigest(text.encode())).view(np.int64)
 
 
 def parse_ids(values: Values) -> Keys:
-    """Applies the rules to a column. Raises `CellError` for a rounded ID."""
+    """Returns the key of each cell in a column of IDs.
+
+    Args:
+        values: A list, an array or an Arrow column of text or numbers.
+
+    Raises:
+        ValueError: An ID has been rounded.
+
+    Example:
+        >>> parsed = parse_ids([720, "720.0", None])
+        >>> parsed.keys.tolist(), parsed.present.tolist()
+        ([720, 720, 0], [True, True, False])
+    """
     if (strings := as_strings(values)) is not None:
         joined = "\0".join(map(str.strip, strings)).encode()
         if parsed := _ordinary_keys(joined, len(strings)):
@@ -71,16 +84,23 @@ def parse_ids(values: Values) -> Keys:
     if pa.types.is_floating(cells.type):
         numbers = cells.to_numpy(zero_copy_only=False)
         refuse(np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1), cells, _ROUNDED)
-    text = as_text(cells)
+    # Digits need no trimming, so they are looked for first.
+    text = cells if pa.types.is_string(cells.type) else as_text(cells)
     if _all_plain_integers(text):
         return _integer_keys(text.cast(pa.int64()))
-    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(text)], text.fill_null("")), "\0")
-    ordinary = _ordinary_keys(joined[0].as_buffer().to_pybytes(), len(text))
-    return ordinary or _text_keys(_expand_exponents(text))
+    text = as_text(text)
+    present = filled(text)
+    given = text if present.all() else text.filter(present)
+    joined = pc.binary_join(pa.ListArray.from_arrays([0, len(given)], given), "\0")
+    if ordinary := _ordinary_keys(joined[0].as_buffer().to_pybytes(), len(given)):
+        keys = np.zeros(len(text), np.int64)
+        keys[present] = ordinary.keys
+        return Keys(keys, present, present & ordinary.needs_text[0])
+    return _text_keys(_expand_exponents(text))
 
 
 def required_ids(values: Values) -> Keys:
-    """`parse_ids` for a column in which every cell must hold an ID."""
+    """Does what `parse_ids` does for `values`, but raises `ValueError` for an empty cell."""
     parsed = parse_ids(values)
     if not parsed.present.all():
         refuse(~parsed.present, as_arrow(values), "is not an ID")

@@ -23,6 +23,7 @@ _EVENTS_PER_STRAY = 100
 _DAY = 86_400 * 10**6
 _DISTINCT_ROWS = 2**20  # At least this many cells are gathered before repeats are dropped.
 _DISTINCT_BYTES = _SAMPLE_BYTES = 2**26
+_SPAN_ROWS = 2**17  # Converted at once, so that a value that repeats is worked on once.
 _LEAST = 4000  # Cells in a sample, however wide.
 
 
@@ -45,7 +46,8 @@ class EventLog:
         self._types: dict[str, pa.DataType] = {}  # Of the features in the first part.
         self._mixed: set[str] = set()
         self._converters: dict[str, Callable[[pa.Array], pa.Array]] = {}
-        orderer, batches = Orderer(), gathered(map(self._as_batch, parts))
+        self._span: tuple[int, dict[str, pa.Array]] = -1, {}  # The last that was converted.
+        orderer, batches = Orderer(), gathered(ahead(map(self._as_batch, parts)))
         self._file = BlockFile(scratch / "events.arrow", orderer.order(batches))
         if not orderer.succeeded:
             unsorted = self._file
@@ -89,6 +91,7 @@ class EventLog:
     def convert(self, feature: str, converter: Callable[[pa.Array], pa.Array]) -> None:
         """From now on, `read` puts the cells of `feature` through `converter`."""
         self._converters[feature] = converter
+        self._span = -1, {}
 
     def read(self, start: int, stop: int) -> Events:
         """Returns the events at these positions, as far as the log goes."""
@@ -97,7 +100,7 @@ class EventLog:
             return Events.empty(len(self._labels), list(self._features))
         rows = self._file.read(start, stop)
         features = {name: self._cells(rows, name) for name in self._features}
-        features |= {name: convert(features[name]) for name, convert in self._converters.items()}
+        features |= self._converted(start, stop)
         time, user, item = (rows[name].to_numpy() for name in _KEYS)
         spellings = spelling.from_arrow(rows["spelling"])
         return Events(time, user, item, spellings, self._labels_of(rows), features)
@@ -139,6 +142,20 @@ class EventLog:
             return parts
         return _distinct(parts, _DISTINCT_BYTES)
 
+    def _converted(self, start: int, stop: int) -> dict[str, pa.Array]:
+        def convert(start: int, stop: int) -> dict[str, pa.Array]:
+            return {
+                name: converter(pa.concat_arrays(list(self._column(name, start, stop))))
+                for name, converter in self._converters.items()
+            }
+
+        first, (known, span) = start - start % _SPAN_ROWS, self._span
+        if stop > first + _SPAN_ROWS:
+            return convert(start, stop)
+        if known != first:
+            _, span = self._span = first, convert(first, min(first + _SPAN_ROWS, len(self._file)))
+        return {name: column[start - first : stop - first] for name, column in span.items()}
+
     def _distinct_keys(self, name: str) -> Iterator[np.ndarray]:
         # They fit in memory, since the tables have a row for each.
         parts = (rows[0] for rows in self._file.blocks(0, len(self), [name]))
@@ -175,7 +192,10 @@ class EventLog:
                 self._mixed.add(name)
                 columns[stored] = pa.nulls(len(events), kind)
                 columns[f"{stored}_text"] = cells.as_text(column)
-        return pa.record_batch(columns | {"spelling": pa.array(events.spellings, pa.binary())})
+        # Integer IDs have no spelling, and Arrow is slow to find that out from NumPy.
+        is_spelled = events.spellings.view(np.uint8).any()
+        spelled = pa.array(events.spellings) if is_spelled else pa.repeat(b"", len(events))
+        return pa.record_batch(columns | {"spelling": spelled})
 
 
 def _lengths_and_bytes(column: pa.Array) -> tuple[bytes, bytes]:

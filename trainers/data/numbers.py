@@ -1,7 +1,10 @@
 """Reads a file's numbers, which a spreadsheet may have saved with commas or in groups of three."""
 
+import contextlib
+
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from jmemlayer.serving.encoding import cells
 from jmemlayer.serving.encoding.features import Feature
@@ -15,10 +18,10 @@ def read_numbers(values: cells.Values) -> np.ndarray:
     [12.5, 1234.5, nan]
     """
     column = cells.as_arrow(values)
-    numbers = cells.as_numbers(column)
-    if _is_text(column) and np.isnan(numbers).sum() > column.null_count:
-        return cells.as_numbers(plain_numbers(cells.as_feature_text(column)))
-    return numbers
+    if _is_text(column):
+        plain = _as_floats(column)
+        column = plain_numbers(cells.as_feature_text(column)) if plain is None else plain
+    return cells.as_numbers(column)
 
 
 def as_requested(feature: Feature, values: cells.Values) -> pa.Array:
@@ -27,9 +30,19 @@ def as_requested(feature: Feature, values: cells.Values) -> pa.Array:
     Only the feature's kind tells whether `12,39` is a number or a list.
     """
     column = cells.as_arrow(values)
-    if feature.kind in ("number", "integer") and _is_text(column):
-        return plain_numbers(cells.as_text(column))
-    return column
+    if feature.kind not in ("number", "integer") or not _is_text(column):
+        return column
+    floats = _as_floats(column) if feature.kind == "number" else None
+    return plain_numbers(cells.as_text(column)) if floats is None else floats
+
+
+def _as_floats(text: pa.Array) -> pa.Array | None:
+    """The quick way, which works if every cell is a plain number or null."""
+    with contextlib.suppress(pa.ArrowInvalid):
+        text[:8].cast(pa.float64())  # Failing on every cell of a long column would be slow.
+        if pc.all(pc.is_finite(floats := text.cast(pa.float64())), min_count=0).as_py():
+            return floats
+    return None
 
 
 def _is_text(column: pa.Array) -> bool:

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from jmemlayer.serving.encoding.features import Encoding, Feature
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.config import Data, Settings
@@ -163,7 +165,6 @@ class Reader:
             fitted, remarks = fit_feature(name, sample, cells, self.events, settings.kind_of(name))
             features[name] = inherit(fitted, earlier.encoding.features if earlier else ())
             notes += remarks
-            log.convert(name, functools.partial(as_requested, features[name]))
             if data.follow and features[name] is fitted:
                 self._open_events.watch(name, sample)
         # The starting rates come from the first half only, which the metrics leave out.
@@ -187,6 +188,9 @@ class Reader:
                 notes += validation.check_overlap(listing.source, column, ids.seen, ids.unlisted)
             notes += listing.notes if listing else []
         self._watchdog.check_labels(self.events.path)
+        for feature in () if data.follow else schema.event_features:
+            if feature.kind in ("category", "number", "integer"):
+                log.convert(feature.name, functools.partial(_quick_cells, feature))
         sizes = sizing.capacities(counts, settings, bool(user_rows.features), data.follow)
         id_bytes = max(self._id_bytes(), earlier.id_bytes if earlier else 0)
         schema = dataclasses.replace(
@@ -267,6 +271,14 @@ class Reader:
 
     def _id_bytes(self) -> int:
         return sizing.id_bytes(self._item_ids.longest, self._data.follow)
+
+
+def _quick_cells(feature: Feature, text: pa.Array) -> pa.Array:
+    """Cells that have the same tokens as `text`, and that a training step reads in less time."""
+    if feature.kind != "category":
+        return as_requested(feature, text)
+    tokens, weights = feature.tokenize(text)
+    return pa.array(tokens[:, 0] ^ feature.salt, mask=weights[:, 0] == 0)  # An integer is its key.
 
 
 def _takes_time(data: Data, earlier: Schema | None) -> bool:

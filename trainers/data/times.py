@@ -69,9 +69,12 @@ class TimeColumn:
             refuse_compact(numbers, column)
         self._has_unix_times |= bool(len(numbers))
         # A followed file has no first row to go by, and one odd cell must not condemn the rest.
-        if records.first_row is not None and (telling := numbers != 0).any():
-            units = unix_units(numbers)
-            self._unit = int(units[telling.argmax()]) if self._unit is None else self._unit
+        if records.first_row is None or not (telling := numbers != 0).any():
+            return from_unix(numbers)
+        if self._unit is None:
+            self._unit = int(unix_units(numbers[telling.argmax()]))
+        sizes = np.abs(numbers)
+        if (unix_units(np.array([sizes.min(), sizes.max()])) != self._unit).any():
             mixed = f"is not a Unix time in {UNIT_NAMES[self._unit]}, as the times before it are"
-            cells.refuse(telling & (units != self._unit), column, mixed)
-        return from_unix(numbers)
+            cells.refuse(telling & (unix_units(numbers) != self._unit), column, mixed)
+        return np.rint(numbers * 10.0 ** (6 - 3 * self._unit)).astype(np.int64)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pytest
 
 from jmemlayer.trainers.data import batching, event_log
@@ -38,6 +39,7 @@ def place_of(row):
 def test_any_order_of_rows_gives_one_log(tmp_path, monkeypatch, span, disorder):
     monkeypatch.setattr(batching, "BATCH_ROWS", 500)
     monkeypatch.setattr(event_log, "_DISTINCT_ROWS", 500)
+    monkeypatch.setattr(event_log, "_SPAN_ROWS", 1000)
     events = make_events(span)
     given = events[np.argsort(np.arange(SIZE) + np.random.default_rng(0).random(SIZE) * disorder)]
     log = EventLog((given[i : i + 300] for i in range(0, SIZE, 300)), 2, ["f"], tmp_path)
@@ -46,6 +48,10 @@ def test_any_order_of_rows_gives_one_log(tmp_path, monkeypatch, span, disorder):
     assert as_rows(log.first(2000).read(1234, SIZE)) == expected[1234:2000]
     assert log.sample("f", 7).to_pylist() == [row[4] for row in expected[::7]]
     assert sorted(np.concatenate(list(log.distinct_users()))) == [-2, -1, 0, 1]
+    log.convert("f", pc.binary_length)
+    for start, stop in [(0, 10), (990, 1000), (990, 1010), (1500, 1600), (5990, SIZE)]:
+        lengths = [None if row[4] is None else len(row[4].encode()) for row in expected[start:stop]]
+        assert log.read(start, stop).features["f"].to_pylist() == lengths
     # A log that is nearly in order is written only once.
     assert (tmp_path / "events.arrow").exists() == (disorder < SIZE and span > 3)
     log.close()

@@ -28,12 +28,13 @@ from jmemlayer.trainers.labels import parse_labels
 from support import training
 
 START = datetime.datetime(2023, 11, 2, tzinfo=datetime.UTC)
+CITIES = ["oslo", "rome"]
 ROWS = [
     {
         "user": i % 7,
         "item": 100 + i % 11,
         "time": START + datetime.timedelta(hours=5 * i),
-        "city": ["oslo", "rome"][i % 2],
+        "city": CITIES[i % 2],
         "click": int(i % 3 == 0),
     }
     for i in range(120)
@@ -85,15 +86,19 @@ def data_of(events, **changes):
     return dataclasses.replace(data, **changes)
 
 
-def as_tuples(events):
-    (city,) = events.features.values()
-    columns = events.time, events.user, events.item, np.array(city), events.labels[:, 0]
+def as_tuples(events, features):
+    (city,) = features
+    names = dict(zip(city.tokenize(CITIES)[0][:, 0], CITIES, strict=True))
+    cities = np.array(
+        [names[token] for token in city.tokenize(events.features[city.name])[0][:, 0]]
+    )
+    columns = events.time, events.user, events.item, cities, events.labels[:, 0]
     return list(zip(*(column.tolist() for column in columns), strict=True))
 
 
 def whole(data, scratch):
     with training.read(data, Settings()) as dataset:
-        return as_tuples(dataset.log.read(0, len(dataset.log)))
+        return as_tuples(dataset.log.read(0, len(dataset.log)), dataset.schema.event_features)
 
 
 @contextlib.contextmanager
@@ -109,7 +114,7 @@ def following(data, scratch, positions=None):
 def followed(data, scratch):
     with following(data, scratch) as reader:
         features = reader.fit().schema.event_features
-        return sorted(as_tuples(Events.joined(list(reader.take_events(features)))))
+        return sorted(as_tuples(Events.joined(list(reader.take_events(features))), features))
 
 
 NESTED = {"user": "user.id", "context": ("user.it's/~.city",)}
@@ -208,7 +213,7 @@ def test_a_followed_run_remembers_the_order_when_its_files_are_gone(tmp_path):
     with following(data_of(old.parent), tmp_path / "second", positions) as reader:
         while not (taken := list(reader.take_events(features))):
             reader.events.wait(1)
-    assert as_tuples(taken[0]) == EXPECTED[:5]
+    assert as_tuples(taken[0], features) == EXPECTED[:5]
 
 
 def test_catalogues_take_the_format_and_their_own_header(tmp_path):
@@ -226,7 +231,7 @@ def test_catalogues_take_the_format_and_their_own_header(tmp_path):
 @pytest.mark.parametrize(("name", "encode"), [("p.parquet", as_parquet), ("p.csv", as_csv)])
 def test_only_folders_below_the_source_give_columns(tmp_path, read, name, encode):
     root = tmp_path / "item=7" / "city=paris" / "events"
-    for city in ("oslo", "rome"):
+    for city in CITIES:
         rows = [{k: v for k, v in r.items() if k != "city"} for r in dated() if r["city"] == city]
         write(root / "user=0" / f"city={city.replace('o', '%6F')}" / name, encode(rows))
     assert read(data_of(root), tmp_path / "s") == EXPECTED
