@@ -21,8 +21,8 @@ def compare(
     user: options.User,
     item: options.Item,
     time: options.Time,
-    label: options.Labels,
     out: Annotated[Path, option("DIR", "The folder for compare.json and report.html.")],
+    label: options.Labels = None,
     model: options.ModelFile = None,
     context: options.Context = None,
     items: options.Items = None,
@@ -30,6 +30,10 @@ def compare(
     retire_time: options.RetireTime = None,
     always_on: options.AlwaysOn = None,
     users: options.Users = None,
+    time_format: options.TimeFormat = None,
+    header: options.Header = None,
+    items_header: options.ItemsHeader = None,
+    users_header: options.UsersHeader = None,
     capacity: options.Capacity = None,
     dim: options.Dim = None,
     batch_size: options.BatchSize = None,
@@ -66,12 +70,18 @@ def compare(
 
 
 def show_comparison(records: dict[str, Any]) -> None:
-    from jmemlayer.trainers.replay import tables
+    """Prints the main tables, and then what they mean."""
+    from jmemlayer.trainers.replay import tables, verdict
     from jmemlayer.trainers.replay.systems import MEMORY_LAYER
 
     ours = records[MEMORY_LAYER]
     display.say(f"Replayed {ours['events']:,} events. The figures cover the second half.")
     display.show_table(*tables.cache_table(records))
-    for label in ours["labels"]:
-        display.say(f"{label}: {tables.verdict(records, label)}")
+    if "labels" not in ours:
+        display.show_table(*tables.list_table(records))
+        display.show_table(*tables.age_table(records, "recall_at_10"))
+    for label in ours.get("labels", ()):
+        display.say(f"Label: {label}")
         display.show_table(*tables.label_table(records, label))
+    for conclusion, evidence in verdict.findings(records):
+        display.say(f"{conclusion} {evidence}\n")

@@ -39,7 +39,7 @@ def test_a_bare_log_gets_a_table_records_and_a_report():
     served = ours["labels"]["[b]y"]["served_ne"]
     assert served < 0.2 < conventional["labels"]["[b]y"]["served_ne"]
     for text in (result.stdout, Path("run/report.html").read_text(encoding="utf-8")):
-        assert all(part in text for part in (*records, "[b]y", f"{served:.4f}", "serves better"))
+        assert all(part in text for part in (*records, "[b]y", f"{served:.4f}", "[b]y better"))
 
 
 @pytest.mark.parametrize(

@@ -5,22 +5,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jmemlayer.trainers.data.times import NEVER
+from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.online.clocks import Arrivals, Backlog
 from jmemlayer.trainers.replay.delays import Delays, microseconds, next_multiple
 from jmemlayer.trainers.replay.log import ReplayLog
 
 
 class Schedule(NamedTuple):
-    """When the trainer wakes, other than to refresh stale rows. All systems share it."""
+    """When the trainer wakes. All systems share it."""
 
     start: int
     times: np.ndarray
-    ends: np.ndarray  # The events that it has taken by then.
+    ends: np.ndarray  # The number of events that it has taken by each of those times.
+    offline: int  # This many wakes come first, and take full batches as `train` does from a file.
 
     @property
     def step_times(self) -> np.ndarray:
-        """Of the steps that have events."""
+        """The times of the steps that have events."""
         return self.times[np.diff(self.ends, prepend=0) > 0]
 
     def trained_at(self, events: np.ndarray) -> np.ndarray:
@@ -29,11 +30,17 @@ class Schedule(NamedTuple):
 
 
 def plan(log: ReplayLog, batch_size: int, delays: Delays) -> Schedule:
-    """The trainer wakes for a full batch, at the timeout, and when an item arrives or retires."""
+    """Decides when the trainer steps.
+
+    It takes full batches until the oldest checkpoint that any request will be served from. After
+    that it is live: it wakes for a full batch, at the timeout, and when the catalogue changes.
+    """
     times, timeout = log.events.time, microseconds(delays.pool_interval)
     cutoffs = times - microseconds(delays.serving_delay)
-    news = np.unique(np.append(log.arrival, log.retirement))
-    now, taken, wakes = int(cutoffs[0]), 0, []
+    live_from = cutoffs[log.warm_up] - microseconds(delays.oldest_checkpoint)
+    taken = int(np.searchsorted(times, live_from, side="right")) // batch_size * batch_size
+    wakes = [(int(times[end - 1]), end) for end in range(batch_size, taken + 1, batch_size)]
+    now, offline, news = wakes[-1][0] if wakes else int(cutoffs[0]), len(wakes), log.item_news()
     while taken < len(times):
         last = min(taken + batch_size, len(times)) - 1
         due = min(int(times[last]), next_multiple(max(now, int(times[taken])), timeout))
@@ -47,33 +54,45 @@ def plan(log: ReplayLog, batch_size: int, delays: Delays) -> Schedule:
         now = max(now, due)
         taken = min(int(np.searchsorted(times, now, side="right")), last + 1)
         wakes.append((now, taken))
-    return Schedule(int(cutoffs[0]), *np.array(wakes).T)
+    wake_times, ends = np.array(wakes).T.copy()
+    return Schedule(int(cutoffs[0]), wake_times, ends, offline)
 
 
 class EventClock:
-    """Jumps from step to step. `before` is called with each new time, before the trainer acts."""
+    """Jumps from step to step through one part of a schedule: the offline part, or the `live` one.
 
-    live, steps_per_call = True, 1
+    `before` is called with each new time, before the trainer acts. New items that one step cannot
+    hold get more steps at once. Rows that are merely stale get none: they wait for the next event.
+    """
+
+    steps_per_call = 1
 
     def __init__(
-        self, log: ReplayLog, schedule: Schedule, delays: Delays, before: Callable[[int], None]
+        self,
+        events: Events,
+        schedule: Schedule,
+        delays: Delays,
+        before: Callable[[int], None],
+        live: bool,
     ) -> None:
-        self._events, self._schedule, self._before = log.events, schedule, before
+        self._events, self._schedule, self._before, self.live = events, schedule, before, live
         self.timeout = microseconds(delays.pool_interval)
-        self._wakes = self.taken = 0
-        self.now, self.ended = schedule.start, False
+        self._wake = schedule.offline if live else 0
+        self._last = len(schedule.times) if live else schedule.offline
+        self.now = int(schedule.times[self._wake - 1]) if self._wake else schedule.start
+        self._taken = int(schedule.ends[self._wake - 1]) if self._wake else 0
+
+    @property
+    def ended(self) -> bool:
+        return self._wake == self._last
 
     def take(self, backlog: Backlog) -> Arrivals:
-        start = self.taken
+        start = self._taken
         if not self.ended:
-            waits = {
-                Backlog.URGENT: self.now,
-                Backlog.STALE: next_multiple(self.now, self.timeout),
-            }
-            due = int(self._schedule.times[self._wakes])
-            self.now = min(due, waits.get(backlog, NEVER))
+            due = int(self._schedule.times[self._wake])
+            if not (self.live and backlog == Backlog.URGENT):
+                self.now = due
             if self.now == due:
-                self.taken, self._wakes = int(self._schedule.ends[self._wakes]), self._wakes + 1
-            self.ended = self.taken == len(self._events)
+                self._taken, self._wake = int(self._schedule.ends[self._wake]), self._wake + 1
             self._before(self.now)
-        return Arrivals(self._events[start : self.taken], {})
+        return Arrivals(self._events[start : self._taken], {})

@@ -15,9 +15,11 @@ from jmemlayer.trainers.online.harness import Harness
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.replay import clock, report, run
 from jmemlayer.trainers.replay.delays import Delays
-from jmemlayer.trainers.replay.figures import Outcome, Record, make_records
+from jmemlayer.trainers.replay.figures import make_records
 from jmemlayer.trainers.replay.learner import Experiment
 from jmemlayer.trainers.replay.log import ReplayLog
+from jmemlayer.trainers.replay.outcomes import Outcome
+from jmemlayer.trainers.replay.quality import Record
 from jmemlayer.trainers.replay.systems import ABLATIONS, MAIN, System
 from jmemlayer.trainers.train import Progress, chosen, quiet
 

@@ -1,96 +1,209 @@
 """The conventional system: a cache that is computed outside training, from older checkpoints.
 
-It is given every fair advantage. Its other parameters are streamed as fast as the memory layer's,
-its user tower runs on each request, its cache has no limit, a rebuild keeps the new items that it
-lacks, and a miss gets the label's rate so far.
+A periodic rebuild runs the item tower over the whole catalogue, and a more frequent job adds the
+items that have arrived since. The system is given every fair advantage. Its other parameters and
+tables are streamed as fast as the memory layer's, its user tower runs on each request, its cache
+has no limit, a rebuild keeps the new items that it lacks, and a miss gets the label's rate so far.
+It searches the memory layer's fresh index, among the items that its own cache holds.
 """
 
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 import jmemlayer as jml
+from jmemlayer.jax_internals.exporting import needed_inputs
 from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.serving.encoding.features import Tokens
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner
-from jmemlayer.trainers.replay.requests import PAGE, Page
-from jmemlayer.trainers.replay.servers import Answer, Server
+from jmemlayer.trainers.replay.outcomes import Cost
+from jmemlayer.trainers.replay.requests import PAGE, Pairs, Request
+from jmemlayer.trainers.replay.servers import PendingList, Scored, Server
+from jmemlayer.trainers.replay.shortlists import Shortlister
 
-_BULK_ROWS = 1024
+_BULK_ROWS = 4096
+_copy = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
+
+
+class _Entries(NamedTuple):
+    """Where the cache got each of some items from, at some time."""
+
+    found: np.ndarray
+    in_rebuild: np.ndarray  # Otherwise, the job for new items adds it.
+    taken_at: np.ndarray  # When the checkpoint that computed its row was taken.
+    features_of: np.ndarray  # The time of the record that the tower was given.
 
 
 class Rebuilt(Server):
-    """A checkpoint is known by its number of steps. Only those that will be served are built."""
+    """Serves what the conventional cache would hold.
+
+    A rebuild's rows are never all needed. So this keeps a copy of the item tower for each
+    checkpoint, which it knows by its number of steps, and runs that on the items asked for.
+    """
 
     scores_misses = False
 
-    def __init__(self, learner: Learner, delays: Delays) -> None:
-        super().__init__(learner, delays)
-        log, rows = self.log, self.log.event_items
-        self._times = self.trainer_times(slice(None))
-        self._found, self._taken_at = _schedule(
-            self._times, log.arrival[rows], log.retirement[rows], delays
-        )
-        step_times = learner.experiment.schedule.step_times
-        self._checkpoints = np.searchsorted(step_times, self._taken_at, side="right")
-        served = np.flatnonzero(self._found[log.warm_up :]) + log.warm_up
-        self._last_uses = dict(zip(self._checkpoints[served].tolist(), served, strict=True))
-        self._dim = learner.harness.settings.dim
-        self._caches: dict[int, np.ndarray] = {}
+    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+        super().__init__(learner, shortlister, delays)
+        log, self._step_times = self.log, learner.experiment.schedule.step_times
+        self._interval = microseconds(delays.rebuild_interval)
+        self._job_interval = microseconds(delays.new_item_interval)
+        times = self.trainer_times(log.events.time[log.evaluated])
+        self._wanted = set(self._checkpoints(self._rebuilt_from(times)).tolist())
+        self._towers: dict[int, list[Array]] = {}
+        self._rebuild = -1  # The checkpoint of the rebuild that is being served.
+
+        self._by_arrival = np.argsort(log.arrival, kind="stable")
+        self._arrivals = log.arrival[self._by_arrival]
+        oldest = times[0] - self._interval - microseconds(delays.feature_delay)
+        self._new = self._arrived_between(oldest, times[-1])
+        added = self._added(log.arrival[self._new])
+        self._new_checkpoints = self._checkpoints(self._rebuilt_from(added))
+        self._new_rows = np.zeros((len(log.keys), self.harness.settings.dim), np.float32)
+        self._computed = 0  # How many of the new items have their row.
+
         self._positives = np.pad(log.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
-        self._run_tower = learner.trainer.compiled(self._cached_rows)
-        self._score_rows = learner.trainer.compiled(self._score_cached)
+        self._tower_variables = self._find_tower_variables()
+        self._run_tower = learner.compiled(self._cached_rows)
+        self._score = learner.compiled(self._score_cached)
 
     def advance(self, now: int) -> None:
-        checkpoint, log = self.learner.steps, self.log
-        if checkpoint in self._last_uses and checkpoint not in self._caches:
-            with self.stopwatch("publish"):
-                # The job for new items uses the same checkpoint, so its rows are computed here too.
-                rows = np.flatnonzero(log.arrival <= self._times[self._last_uses[checkpoint]])
-                self._caches[checkpoint] = np.zeros((len(log.keys), self._dim), np.float32)
-                self._caches[checkpoint][rows] = self._bulk(rows)
+        steps = self.learner.steps
+        self._rebuild = int(self._checkpoints(self._rebuilt_from(np.array(now))))
+        self._towers = {step: copy for step, copy in self._towers.items() if step >= self._rebuild}
+        if steps in self._wanted and steps not in self._towers:
+            variables = self.learner.variables
+            self._towers[steps] = _copy([variables[i] for i in self._tower_variables])
+        # These rows are served only once the job has added their items.
+        done = int(self._new_checkpoints.searchsorted(steps, side="right"))
+        for start in range(self._computed, done, PAGE):
+            items = self._new[start : min(start + PAGE, done)]
+            padded = np.resize(items, PAGE)
+            tokens = self.log.item_tokens(padded, self._added(self.log.arrival[padded]))
+            self._new_rows[items] = np.asarray(self._run_tower(tokens))[: len(items)]
+        self._computed = done
 
-    def answer(self, page: Page) -> Answer:
-        found, checkpoints = self._found[page.events], self._checkpoints[page.events]
-        rows = np.zeros((PAGE, self._dim), np.float32)
-        for checkpoint, cache in list(self._caches.items()):
-            rows[checkpoints == checkpoint] = cache[page.items[checkpoints == checkpoint]]
-            if self._last_uses[checkpoint] < page.events[0]:
-                del self._caches[checkpoint], self._last_uses[checkpoint]
-        scored, fixed = self._score_rows(page, rows), self._fixed_logits(page.events)
-        written = np.stack([self._taken_at[page.events], checkpoints], axis=1)
-        return Answer(np.where(found[:, None], scored, fixed), found, written)
+    def score(self, pairs: Pairs) -> Scored:
+        entries = self._entries(pairs.items, pairs.times)
+        tokens = self.log.item_tokens(pairs.items, entries.features_of)
+        fixed = self._fixed_logits(pairs.times)
+        new_rows = self._new_rows[pairs.items]
+        sources = self._towers[self._rebuild], tokens, new_rows, entries.in_rebuild
+        return self._score(pairs.inputs, pairs.user_tokens, sources, entries.found, fixed)
 
-    def _bulk(self, rows: np.ndarray) -> np.ndarray:
-        items, keys = self.log.dataset.items, self.log.keys
-        parts = np.pad(keys[rows], (0, -len(rows) % _BULK_ROWS)).reshape(-1, _BULK_ROWS)
-        outputs = [self._run_tower(items.tower_tokens(part, items.rows_of(part))) for part in parts]
-        return np.concatenate(outputs)[: len(rows)]
+    def recommend(self, request: Request) -> PendingList:
+        times = np.array([request.time])
+        now = int(self.trainer_times(times)[0])
+        recent = self._arrived_between(now - self._job_interval, now)
+        lacking = recent[~self._entries(recent, times).found]
+        if len(lacking):
+            request = request._replace(excluded=np.append(request.excluded, self.log.keys[lacking]))
+        pending, holds = super().recommend(request), request.wanted not in lacking
+
+        def wait() -> tuple[np.ndarray, bool]:
+            items, indexed = pending()
+            return items, indexed and holds
+
+        return wait
+
+    def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+        taken_at = self._entries(items, times).taken_at
+        return np.stack([taken_at, self._checkpoints(taken_at)], axis=1)
+
+    def cost(self, training: Cost) -> Cost:
+        """Plain training, and the tower's time for every row of every rebuild and job."""
+        plain, rows = self.learner.cost_without_cache, self._published_rows()
+        seconds = plain.publish_seconds + rows * self._seconds_per_row()
+        return plain._replace(publish_seconds=seconds, publish_rows=rows)
+
+    def _published_rows(self) -> int:
+        """Over the second half. A rebuild is skipped if its checkpoint has not changed."""
+        log, interval = self.log, self._interval
+        first, last = log.events.time[[log.warm_up, -1]]
+        usable_from = self._step_times + microseconds(self.delays.checkpoint_age)
+        rebuilds = np.unique(usable_from + -usable_from % interval)
+        rebuilds = rebuilds[(first < rebuilds) & (rebuilds <= last)]
+        features_of = rebuilds - microseconds(self.delays.feature_delay)
+        arrived, retired = (
+            np.sort(times).searchsorted(features_of, side="right")
+            for times in (log.arrival, np.maximum(log.arrival, log.retirement))
+        )
+        return int((arrived - retired).sum()) + len(self._arrived_between(first, last))
+
+    def _seconds_per_row(self) -> float:
+        """In large batches, as a rebuild would run. The first batch compiles, so it is left out."""
+        items, seconds = np.arange(min(len(self.log.keys), _BULK_ROWS)), []
+        for _ in range(6):
+            started = time.process_time()
+            np.asarray(self._run_tower(self.log.item_tokens(items, self.log.events.time[-1:])))
+            seconds.append(time.process_time() - started)
+        return float(np.median(seconds[1:])) / len(items)
+
+    def _entries(self, items: np.ndarray, times: np.ndarray) -> _Entries:
+        now, arrival = self.trainer_times(times), self.log.arrival[items]
+        rebuilt = now - now % self._interval
+        features_of = rebuilt - microseconds(self.delays.feature_delay)
+        in_rebuild, added = arrival <= features_of, self._added(arrival)
+        found = (in_rebuild | (added <= now)) & (features_of < self.log.retirement[items])
+        taken_at = self._rebuilt_from(np.where(in_rebuild, now, added))
+        # A rebuild never goes back to an older record than the job had.
+        features_of = np.maximum(features_of, np.minimum(added, rebuilt))
+        return _Entries(found, in_rebuild, taken_at, features_of)
+
+    def _added(self, arrival: np.ndarray) -> np.ndarray:
+        """When the job for new items next runs."""
+        return arrival + -arrival % self._job_interval
+
+    def _rebuilt_from(self, times: np.ndarray) -> np.ndarray:
+        """When the checkpoint that is in use at these times was taken."""
+        return times - times % self._interval - microseconds(self.delays.checkpoint_age)
+
+    def _checkpoints(self, times: np.ndarray) -> np.ndarray:
+        return self._step_times.searchsorted(times, side="right")
+
+    def _arrived_between(self, after: int, until: int) -> np.ndarray:
+        return self._by_arrival[slice(*self._arrivals.searchsorted([after, until], side="right"))]
+
+    def _fixed_logits(self, times: np.ndarray) -> np.ndarray:
+        known = self.log.events.time.searchsorted(self.trainer_times(times), side="right")
+        positives = self._positives[known]
+        return np.log((positives + 0.5) / (known[:, None] - positives + 0.5)).astype(np.float32)
+
+    def _find_tower_variables(self) -> list[int]:
+        """The positions, among the model's variables, of those that the item tower reads."""
+        learner, first = self.learner, np.zeros(1, np.int64)
+        tokens = self.log.item_tokens(first, self.log.events.time[first])
+        jaxpr = jax.make_jaxpr(lambda v: self._cached_rows(learner.model_of(v), tokens))
+        return np.flatnonzero(needed_inputs(jaxpr(learner.variables).jaxpr, [0])).tolist()
 
     def _cached_rows(self, model: Model, tokens: Tokens) -> Array:
-        return round_trip(self.learner.harness.embed(model, "item", tokens))
+        return round_trip(self.harness.embed(model, "item", tokens))
 
-    def _score_cached(self, model: Model, page: Page, item_rows: Array) -> Array:
-        users = self.user_rows(model, page)
+    def _score_cached(
+        self,
+        model: Model,
+        inputs: dict[str, Array],
+        users: Tokens | None,
+        sources: tuple[Sequence[Array], Tokens, Array, Array],
+        found: Array,
+        fixed: Array,
+    ) -> Scored:
+        tower, tokens, new_rows, in_rebuild = sources
+        variables = self.learner.variables_of(model)
+        for position, value in zip(self._tower_variables, tower, strict=True):
+            variables[position] = value
+        rebuilt = self._cached_rows(self.learner.model_of(variables), tokens)
+        rows = jnp.where(in_rebuild[:, None], rebuilt, new_rows)
+        user_rows = self.user_rows(model, users)
         with jml.as_served():
-            return self.learner.harness.score_rows(model, page.inputs, item_rows, users)
-
-    def _fixed_logits(self, events: np.ndarray) -> np.ndarray:
-        known = np.searchsorted(self.log.events.time, self._times[events], side="right")
-        positives = self._positives[known]
-        return np.log((positives + 0.5) / (known[:, None] - positives + 0.5))
-
-
-def _schedule(
-    now: np.ndarray, arrival: np.ndarray, retirement: np.ndarray, delays: Delays
-) -> tuple[np.ndarray, ...]:
-    """Whether each item is cached at its time; and if so, when its row's checkpoint was taken."""
-    interval, job = microseconds(delays.rebuild_interval), microseconds(delays.new_item_interval)
-    rebuilt = now - now % interval
-    features_of = rebuilt - microseconds(delays.feature_delay)
-    in_rebuild = arrival <= features_of
-    added = np.where(in_rebuild, rebuilt, arrival)
-    added += np.where(in_rebuild, 0, -added % job)
-    found = (added <= now) & (features_of < retirement)
-    return found, added - added % interval - microseconds(delays.checkpoint_age)
+            logits = self.harness.score_rows(model, inputs, rows, user_rows)
+        # Without a row, an item gets a fixed score, and is never recommended.
+        scores = jnp.where(found[:, None], jax.nn.sigmoid(logits), jnp.nan)
+        return Scored(jnp.where(found[:, None], logits, fixed), scores, found)

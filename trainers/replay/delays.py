@@ -31,6 +31,11 @@ class Delays:
                     f"{flag} must be from {least} to {_LONGEST:,} seconds, not {value}"
                 )
 
+    @property
+    def oldest_checkpoint(self) -> float:
+        """No row of the conventional cache comes from a checkpoint that is older than this."""
+        return self.feature_delay + 2 * self.rebuild_interval + self.checkpoint_age
+
     @classmethod
     def given(cls, flags: Mapping[str, Any]) -> Self:
         """From a command's flags, with the default for each that is None."""

@@ -5,12 +5,15 @@ from typing import Self
 
 import numpy as np
 
+from jmemlayer.serving.encoding.features import Tokens
+from jmemlayer.serving.id_rules import UNKNOWN_USER
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.data import sizing
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.reader import Dataset, Reader
 from jmemlayer.trainers.data.schema import Capacities
 from jmemlayer.trainers.data.times import ALWAYS, NEVER
+from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.replay.delays import SECOND
 
 
@@ -24,7 +27,10 @@ class ReplayLog:
     keys: np.ndarray  # Sorted.
     arrival: np.ndarray
     retirement: np.ndarray
+    rows: np.ndarray  # In the catalogue, or -1.
     event_items: np.ndarray  # Each event's item, as a position in `keys`.
+    repeated: np.ndarray  # bool[events]: on a log with no labels, the user had met the item before.
+    evaluated: np.ndarray  # The positions of the second half's events that are not repeated.
     item_ages: np.ndarray  # float[events], seconds; NaN where unknown
     age_since: str
     warm_up_capacities: Capacities  # For tables in which a size affects the predictions.
@@ -49,8 +55,33 @@ class ReplayLog:
         counts = sizing.count(data, dataset.schema, log.first(half), items, dataset.users, until)
         early = sizing.capacities(counts, settings, user_tower=False, followed=False)
         early = dataclasses.replace(early, user_memory=dataset.schema.capacities.user_memory)
-        return cls(dataset, events, keys, arrival, retirement, event_items, ages, since, early)
+
+        repeated = _repeated(events) if not data.labels else np.zeros(len(events), bool)
+        evaluated = half + np.flatnonzero(~repeated[half:])
+        if not len(evaluated):
+            raise InputError(
+                "every event of the log's second half repeats an earlier one of the same user and"
+                " item, so there is nothing new to recommend"
+            )
+        of_items, of_events = (keys, arrival, retirement, rows), (event_items, repeated, evaluated)
+        return cls(dataset, events, *of_items, *of_events, ages, since, early)
 
     @property
     def warm_up(self) -> int:
         return len(self.events) // 2
+
+    def item_news(self) -> np.ndarray:
+        """The times, in order, at which an item arrives, changes or retires."""
+        return np.unique(np.append(self.arrival, self.retirement))
+
+    def item_tokens(self, items: np.ndarray, times: np.ndarray) -> Tokens:
+        """The item tower's input, from the records that are in force at these `times`."""
+        return self.dataset.items.tower_tokens(self.keys[items], self.rows[items])
+
+
+def _repeated(events: Events) -> np.ndarray:
+    """Logged-out users cannot be told apart, so none of their events counts as a repeat."""
+    order = np.lexsort((events.item, events.user))  # It is stable, so a pair's first comes first.
+    users, items, repeated = events.user[order], events.item[order], np.zeros(len(events), bool)
+    repeated[order[1:]] = (users[1:] == users[:-1]) & (items[1:] == items[:-1])
+    return repeated & (events.user != UNKNOWN_USER)

@@ -9,9 +9,9 @@ from matplotlib import dates, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from jmemlayer.trainers.replay.figures import Record
+from jmemlayer.trainers.replay.quality import Record
 from jmemlayer.trainers.replay.systems import CONVENTIONAL, MEMORY_LAYER, UPPER_BOUND
-from jmemlayer.trainers.replay.tables import duration
+from jmemlayer.trainers.replay.tables import age_span
 
 _WIDTH = 10
 # Lines often coincide, so they differ in width and dashes as well as colour.
@@ -37,6 +37,34 @@ def hit_rate_by_age(records: Mapping[str, Record]) -> bytes:
     return _svg(figure)
 
 
+def recall_by_age(records: Mapping[str, Record]) -> bytes:
+    """Bars for the two caches, each with its interval."""
+    figure, (axes,) = _figure(1, 3.4)
+    for name, offset in ((CONVENTIONAL, -0.2), (MEMORY_LAYER, 0.2)):
+        spans = _age_spans(records[name])
+        places, values = np.arange(len(spans)) + offset, [s["recall_at_10"] for s in spans]
+        axes.bar(places, values, 0.38, label=name, color=_STYLES[name]["color"], zorder=2)
+        bounds = _floats([span["recall_at_10_interval"] or [None, None] for span in spans])
+        axes.vlines(places, *bounds.reshape(-1, 2).T, color="#222222", zorder=3)
+    axes.set(ylim=(0, 1.02), ylabel="Chosen item is among the ten")
+    axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+    axes.grid(False, axis="x")
+    _label_ages(axes, records[MEMORY_LAYER])
+    figure.legend(frameon=False, loc="outside upper center", ncols=2)
+    return _svg(figure)
+
+
+def recall_over_time(records: Mapping[str, Record]) -> bytes:
+    figure, (axes,) = _figure(1, 3.4)
+    for name, style in _main_styles():
+        values = [span["recall_at_10"] for span in records[name]["over_time"]]
+        axes.plot(_ends(records), values, label=name, **style | {"marker": None})
+    axes.set(ylabel="Recall at 10")
+    _label_dates(axes)
+    axes.legend(frameon=False)
+    return _svg(figure)
+
+
 def ne_by_age(records: Mapping[str, Record], label: str) -> bytes:
     figure, (axes,) = _figure(1, 3.4)
     for name, style in _main_styles():
@@ -53,7 +81,7 @@ def ne_over_time(records: Mapping[str, Record], label: str) -> bytes:
         return _floats([span["served_ne"][label] for span in records[name]["over_time"]])
 
     figure, (level, excess) = _figure(2, 3.4)
-    ends = [np.datetime64(s["to"].removesuffix("Z")) for s in records[MEMORY_LAYER]["over_time"]]
+    ends = _ends(records)
     for name, style in _main_styles():
         style = style | {"marker": None}
         level.plot(ends, series(name), label=name, **style)
@@ -61,9 +89,7 @@ def ne_over_time(records: Mapping[str, Record], label: str) -> bytes:
     level.set(ylabel="Served NE")
     excess.set(ylabel="Above the upper bound, %")
     for axes in (level, excess):
-        locator = dates.AutoDateLocator(minticks=3, maxticks=7)
-        axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
-        axes.set(xlabel="Event time, UTC")
+        _label_dates(axes)
     level.legend(frameon=False)
     return _svg(figure)
 
@@ -87,23 +113,30 @@ def _main_styles() -> Iterator[tuple[str, dict[str, Any]]]:
     return ((name, _STYLES[name]) for name in (MEMORY_LAYER, CONVENTIONAL, UPPER_BOUND))
 
 
+def _ends(records: Mapping[str, Record]) -> np.ndarray:
+    spans = records[MEMORY_LAYER]["over_time"]
+    return np.array([span["to"].removesuffix("Z") for span in spans], "datetime64[s]")
+
+
+def _label_dates(axes: Axes) -> None:
+    locator = dates.AutoDateLocator(minticks=3, maxticks=7)
+    axes.xaxis.set(major_locator=locator, major_formatter=dates.ConciseDateFormatter(locator))
+    axes.set(xlabel="Event time, UTC")
+
+
 def _age_spans(record: Record) -> list[Record]:
     return [span for span in record["by_item_age"] if span["events"]]
 
 
 def _label_ages(axes: Axes, record: Record) -> None:
-    def text(span: Record) -> str:
-        low, high = span["from_seconds"], span["to_seconds"]
-        ages = f"{duration(low)} to {duration(high)}" if high else f"over {duration(low)}"
-        return f"{ages}\n{span['events']:,} events"
-
     spans = _age_spans(record)
-    axes.set_xticks(range(len(spans)), [text(span) for span in spans], fontsize=9)
+    texts = [f"{age_span(span)}\n{span['events']:,} events" for span in spans]
+    axes.set_xticks(range(len(spans)), texts, fontsize=9)
     axes.set(xlabel=f"Time since the item's {record['item_age_since']}")
     axes.set(xlim=(-0.5, max(len(spans), 1) - 0.5))
 
 
-def _floats(values: Sequence[float | None]) -> np.ndarray:
+def _floats(values: Sequence[Any]) -> np.ndarray:
     """With NaN for None, which leaves a gap in a line."""
     return np.array(values, np.float64)
 

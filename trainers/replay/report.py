@@ -4,8 +4,9 @@ import base64
 from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
-from jmemlayer.trainers.replay import plots, statistics, tables
-from jmemlayer.trainers.replay.figures import FRESH_SECONDS, Record
+from jmemlayer.trainers.replay import plots, statistics, tables, verdict
+from jmemlayer.trainers.replay.figures import FRESH_SECONDS
+from jmemlayer.trainers.replay.quality import Record
 from jmemlayer.trainers.replay.systems import MEMORY_LAYER
 from jmemlayer.trainers.replay.tables import Table, duration
 
@@ -36,30 +37,73 @@ th:first-child, td:first-child, .prose th, .prose td { text-align: left; }
 
 
 def render(records: Mapping[str, Record], source: str, notes: Sequence[str] = ()) -> str:
-    """`source` names the log."""
+    """Returns the page. `source` names the log."""
     ours = records[MEMORY_LAYER]
-    span = ours["over_time"][0]["from"], ours["over_time"][-1]["to"]
-    first, last = (time.replace("T", " ").removesuffix("Z") for time in span)
+    if "labels" in ours:
+        quality = [part for label in ours["labels"] for part in _label_section(records, label)]
+    else:
+        quality = list(_list_section(records))
     parts = [
         _HEAD,
         _tag("title", f"jmemlayer compare: {source}"),
-        _tag("h1", "What the memory layer gains"),
-        _tag(
-            "p",
-            f"{source}: {ours['events']:,} events, replayed in event time. The figures cover the"
-            f" last {ours['evaluated_events']:,}, from {first} to {last} UTC. Normalized entropy"
-            " (NE) is the log loss over that of predicting the label's rate: lower is better.",
-        ),
-        *(
-            f"<p>{_tag('strong', label)}: {escape(tables.verdict(records, label))}</p>"
-            for label in ours["labels"]
-        ),
+        *_opening(records, source),
         *(_tag("p", f"Note: {note}", "note") for note in notes),
+        *quality,
         *_cache_section(records),
-        *(part for label in ours["labels"] for part in _label_section(records, label)),
+        *_compute_section(records),
         *_method_section(records),
     ]
     return "\n".join([*parts, "</html>\n"])
+
+
+def _opening(records: Mapping[str, Record], source: str) -> Iterator[str]:
+    ours = records[MEMORY_LAYER]
+    span = ours["over_time"][0]["from"], ours["over_time"][-1]["to"]
+    first, last = (time.partition("T")[0] for time in span)
+    yield _tag("h1", f"What the memory layer gains on {source}")
+    for conclusion, evidence in verdict.findings(records):
+        yield f"<p>{_tag('strong', conclusion)} {escape(evidence)}</p>"
+    yield _tag(
+        "p",
+        "To answer quickly, a recommender keeps what its model knows of each item in a cache. A"
+        " conventional cache is refilled on a timetable, and the memory layer is updated as the"
+        f" model learns. The same model was run both ways through {ours['events']:,} past events,"
+        f" and judged on {ours['evaluated_events']:,} from {first} to {last}. This shows how well"
+        " each foresaw what users did. Only a live test can show how users would respond.",
+    )
+
+
+def _list_section(records: Mapping[str, Record]) -> Iterator[str]:
+    yield _tag("h2", "Recommendations")
+    yield _image(plots.recall_by_age(records), "Recall at 10 by item age")
+    yield _table(tables.list_table(records))
+    yield _tag(
+        "p",
+        "Just before each event, each system was asked for ten items that the user had not yet"
+        " engaged with. Recall at 10 is the share of events whose item was among them. The mean"
+        " reciprocal rank (MRR) counts 1 for the first place, 1/2 for the second and so on, and 0"
+        " outside the ten. Events that repeat a user's earlier item are left out: there were"
+        f" {records[MEMORY_LAYER]['repeated_events']:,}.",
+        "note",
+    )
+    for title, metric in (("Recall at 10", "recall_at_10"), ("MRR", "mrr")):
+        yield _tag("h3", f"{title} by item age")
+        yield _table(tables.age_table(records, metric))
+    yield _tag("h3", "Recall over time")
+    yield _image(plots.recall_over_time(records), "Recall at 10 over time")
+
+
+def _compute_section(records: Mapping[str, Record]) -> Iterator[str]:
+    yield _tag("h2", "Compute")
+    yield _table(tables.compute_table(records))
+    yield _tag(
+        "p",
+        "This is what each system would spend over the second half of the log, apart from answering"
+        " requests. Tower rows count the items that go through the item tower. Seconds are scaled"
+        " up from a sample of the work, timed on this machine. The conventional system pays for"
+        " each rebuild that has a new checkpoint, but not for an index or for shipping its cache.",
+        "note",
+    )
 
 
 def _cache_section(records: Mapping[str, Record]) -> Iterator[str]:
@@ -68,11 +112,11 @@ def _cache_section(records: Mapping[str, Record]) -> Iterator[str]:
     yield _table(tables.cache_table(records))
     yield _tag(
         "p",
-        "Coverage is the share of events that the model scored. Fresh is the hit rate of items from"
+        "Coverage is the share of events whose item the model could score, and hits are those whose"
+        " item was in the cache. Fresh is the hit rate of items from"
         f" {duration(ours['delays']['serving_delay'])} to {duration(FRESH_SECONDS)} past their"
         f" {ours['item_age_since']}, which have {ours['fresh_items']['events']:,} events. Stale"
-        " is the median time since a served row left the trainer. The seconds to train and"
-        " publish are this machine's.",
+        " is the median time since a served row left the trainer.",
         "note",
     )
     yield _tag("h3", "Hit rate by item age")
@@ -83,12 +127,14 @@ def _label_section(records: Mapping[str, Record], label: str) -> Iterator[str]:
     ours = records[MEMORY_LAYER]
     yield _tag("h2", f"Label: {label}")
     if ours["labels"][label]["served_ne"] is None:
-        yield _tag("p", tables.verdict(records, label))
+        yield _tag("p", "This label is constant over the second half of the log, so it has no NE.")
         return
     yield _table(tables.label_table(records, label))
     yield _tag(
         "p",
-        "The gap is served NE over training NE. Worse training narrows it too, so judge a system"
+        "Normalized entropy (NE) is the prediction error: the log loss, over that of always"
+        " predicting the label's rate. Lower is better."
+        " The gap is served NE over training NE. Worse training narrows it too, so judge a system"
         " by its served NE, which the last column sets against the memory layer's.",
         "note",
     )
@@ -116,8 +162,7 @@ def _method_section(records: Mapping[str, Record]) -> Iterator[str]:
     settings = ", ".join(f"{name.replace('_', ' ')} {duration(value)}" for name, value in delays)
     yield _tag(
         "p",
-        f"The systems have the same model, seed and events. Their settings are: {settings}. A"
-        " conventional miss is scored with the label's rate so far.",
+        f"The systems have the same model, seed and events. Their settings are: {settings}.",
     )
     yield _tag(
         "p",

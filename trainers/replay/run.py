@@ -9,15 +9,17 @@ from jmemlayer.trainers.online.metrics import Predictions
 from jmemlayer.trainers.replay import servers
 from jmemlayer.trainers.replay.conventional import Rebuilt
 from jmemlayer.trainers.replay.delays import SECOND, Delays, microseconds, next_multiple
-from jmemlayer.trainers.replay.figures import Evaluated, Outcome
 from jmemlayer.trainers.replay.learner import Experiment, Learner
+from jmemlayer.trainers.replay.outcomes import Cost, Evaluated, Lists, Outcome
 from jmemlayer.trainers.replay.requests import Requests
+from jmemlayer.trainers.replay.shortlists import TOP, Shortlister
 from jmemlayer.trainers.replay.systems import System
 
-_SERVERS: dict[str, Callable[[Learner, Delays], servers.Server]] = {
+_SERVERS: dict[str, Callable[[Learner, Shortlister, Delays], servers.Server]] = {
+    "int8": servers.Rounded,
+    "float": servers.Float,
     "streamed": servers.Streamed,
     "snapshots": servers.Unstreamed,
-    "float": servers.Float,
     "towers": servers.Towers,
     "rebuilt": Rebuilt,
 }
@@ -26,86 +28,108 @@ _SERVERS: dict[str, Callable[[Learner, Delays], servers.Server]] = {
 def replay(
     experiment: Experiment,
     systems: Sequence[System],
-    artifact: Path,
+    scratch: Path,
     on_events: Callable[[int], None] = lambda _: None,
 ) -> dict[System, Outcome]:
-    """Runs systems that share their training. `artifact` is a new folder for its first state."""
+    """Runs systems that share their training. `scratch` is a new folder that they may use."""
     (training,) = {system.training for system in systems}
-    learner = Learner(experiment, training, artifact)
-    run = _Run(learner, [_SERVERS[each.serving](learner, experiment.delays) for each in systems])
-    learner.run(run.before_step, on_events)
-    return dict(zip(systems, run.outcomes(), strict=True))
+    learner = Learner(experiment, training, scratch)
+    shortlister = Shortlister(learner)
+    run = _Run(
+        learner, [_SERVERS[s.serving](learner, shortlister, experiment.delays) for s in systems]
+    )
+    cost = learner.run(run.before_step, run.settle, on_events)
+    return dict(zip(systems, run.outcomes(cost), strict=True))
 
 
 def evaluated(experiment: Experiment) -> Evaluated:
+    """What is known of the events on which the systems are judged."""
     log = experiment.log
-    events, half = log.events, slice(log.warm_up, None)
+    events, rows = log.events, log.evaluated
     _, firsts, inverse = np.unique(events.item, return_index=True, return_inverse=True)
     trained_at = experiment.schedule.trained_at(firsts)[inverse]
     unseen = events.time < trained_at + microseconds(experiment.delays.serving_delay)
     return Evaluated(
         log.dataset.schema.encoding.labels,
         len(events),
-        events.time[half],
-        events.labels[half],
-        log.item_ages[half],
+        events.time[rows],
+        events.labels[rows],
+        log.event_items[rows],
+        log.item_ages[rows],
         log.age_since,
-        unseen[half],
+        unseen[rows],
     )
 
 
 class _Run:
+    """Asks each server about each evaluated event, and keeps the answers."""
+
     def __init__(self, learner: Learner, serving: Sequence[servers.Server]) -> None:
-        self._learner, self._servers, self._log = learner, serving, learner.experiment.log
+        self._learner, self._servers, log = learner, serving, learner.experiment.log
+        self._times, self._items = log.events.time[log.evaluated], log.event_items[log.evaluated]
         # Each event is served from the steps up to this time.
-        self._cutoffs = serving[0].trainer_times(slice(None))
-        self._requests = Requests(self._log, learner.harness.schema)
-        self._served = self._log.warm_up  # The warm-up is trained on, but not served.
-        shape = len(serving), len(self._cutoffs) - self._served
-        self._logits = np.zeros((*shape, self._log.events.labels.shape[1]), np.float32)
+        self._cutoffs = serving[0].trainer_times(self._times)
+        self._rebuild_interval = microseconds(learner.experiment.delays.rebuild_interval)
+        self._requests, self._served = Requests(log, learner.harness.schema), 0
+        self._recommends = learner.harness.schema.positives_only
+        shape = len(serving), len(self._times)
+        self._logits = np.zeros((*shape, log.events.labels.shape[1]), np.float32)
+        self._lists = np.zeros((*shape, TOP * self._recommends), np.int32)
         self._found = np.zeros(shape, bool)
         self._staleness = np.zeros((*shape, 2), np.float32)
+        self._pending: list[tuple[int, int, servers.PendingList]] = []
 
     def before_step(self, now: int) -> None:
         """Serves the events that a step at `now` would come too late for."""
-        cutoffs, interval = (
-            self._cutoffs,
-            microseconds(self._learner.experiment.delays.rebuild_interval),
-        )
+        cutoffs = self._cutoffs
         while self._served < len(cutoffs) and (first := int(cutoffs[self._served])) < now:
             self._advance(first)
             # A snapshot changes what is served, even while the trainer stands still.
-            self._serve_until(
-                int(np.searchsorted(cutoffs, min(now, next_multiple(first, interval))))
-            )
+            until = min(now, next_multiple(first, self._rebuild_interval))
+            self._serve(self._served, int(cutoffs.searchsorted(until)))
         self._advance(now)
 
-    def outcomes(self) -> Iterator[Outcome]:
-        train_logits = self._learner.train_logits[self._log.warm_up :]
-        shared = self._learner.stopwatch.seconds
-        results = zip(self._servers, self._logits, self._found, self._staleness, strict=True)
-        for server, logits, found, staleness in results:
+    def settle(self) -> None:
+        """Waits for the lists that are being made, and keeps them."""
+        for index, event, pending in self._pending:
+            self._lists[index, event], self._found[index, event] = pending()
+        self._pending = []
+
+    def outcomes(self, training: Cost) -> Iterator[Outcome]:
+        self.settle()
+        train_logits = self._learner.train_logits[self._learner.experiment.log.evaluated]
+        for index, server in enumerate(self._servers):
+            logits, found = self._logits[index], self._found[index]
+            answers: Predictions | Lists = Predictions(train_logits, logits, found)
             scored = np.isfinite(logits).all(axis=1) & (found | server.scores_misses)
-            publish = server.stopwatch.seconds["publish"] + server.takes_deltas * shared["publish"]
-            seconds = {"train": shared["train"], "publish": publish}
-            yield Outcome(Predictions(train_logits, logits, found), scored, staleness, seconds)
+            if self._recommends:
+                answers, scored = Lists(self._lists[index], found), found
+            yield Outcome(answers, scored, self._staleness[index], server.cost(training))
 
     def _advance(self, now: int) -> None:
         for server in self._servers:
             server.advance(now)
 
-    def _serve_until(self, stop: int) -> None:
-        start = self._served
-        if start == self._log.warm_up:
-            self._learner.send()
-            for stopwatch in (self._learner.stopwatch, *(s.stopwatch for s in self._servers)):
-                stopwatch.seconds.clear()  # Leaves out the warm-up, and the compilation.
-        for page, part in self._requests.pages(start, stop):
-            events = page.events[part]
-            places, times = events - self._log.warm_up, self._log.events.time[events]
-            for index, server in enumerate(self._servers):
-                logits, found, written = (array[part] for array in server.answer(page))
-                self._logits[index, places], self._found[index, places] = logits, found
-                self._staleness[index, places, 0] = (times - written[:, 0]) / SECOND
-                self._staleness[index, places, 1] = self._learner.steps - written[:, 1]
+    def _serve(self, start: int, stop: int) -> None:
+        (self._recommend if self._recommends else self._score)(start, stop)
+        items, times = self._items[start:stop], self._times[start:stop]
+        for staleness, server in zip(self._staleness, self._servers, strict=True):
+            written = server.written(items, times)
+            staleness[start:stop, 0] = (times - written[:, 0]) / SECOND
+            staleness[start:stop, 1] = self._learner.steps - written[:, 1]
         self._served = stop
+
+    def _score(self, start: int, stop: int) -> None:
+        for page, part in self._requests.pages(start, stop):
+            answers = [server.score(page) for server in self._servers]
+            events = slice(start, start := start + part.stop - part.start)
+            for index, answer in enumerate(answers):
+                self._logits[index, events] = np.asarray(answer.logits)[part]
+                self._found[index, events] = np.asarray(answer.found)[part]
+
+    def _recommend(self, start: int, stop: int) -> None:
+        for event in range(start, stop):
+            request = self._requests.before(event)
+            started = [(i, event, s.recommend(request)) for i, s in enumerate(self._servers)]
+            self.settle()  # The last event's lists are read while the device makes this one's.
+            self._pending = started

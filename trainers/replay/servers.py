@@ -5,81 +5,161 @@ trainer holds exactly what has had time to reach a predictor, and nothing later.
 """
 
 import abc
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jmemlayer as jml
 from jmemlayer import deltas, serving
+from jmemlayer.serving.encoding.features import Tokens
+from jmemlayer.trainers.online.index import INDEX
 from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.replay.delays import Delays, microseconds
-from jmemlayer.trainers.replay.learner import Learner, Stopwatch
-from jmemlayer.trainers.replay.requests import Page
+from jmemlayer.trainers.replay.learner import Learner
+from jmemlayer.trainers.replay.outcomes import Cost
+from jmemlayer.trainers.replay.requests import Pairs, Request
+from jmemlayer.trainers.replay.shortlists import TOP, Shortlister
 
 _LEAST = float(np.finfo(np.float32).epsneg)  # No float32 score is nearer to 1, short of 1 itself.
 
 
-class Answer(NamedTuple):
-    """For each event of a page."""
+class Scored(NamedTuple):
+    """A server's answer for some pairs. The arrays may still be being computed."""
 
-    logits: np.ndarray  # [n, labels]
-    found: np.ndarray  # bool[n]
-    written: np.ndarray  # float[n, 2]: when its row left the trainer, and after how many steps
+    logits: Array | np.ndarray  # [n, labels]
+    scores: Array | np.ndarray  # Their sigmoid, by which `recommend` ranks.
+    found: Array | np.ndarray  # bool[n]
+
+    @classmethod
+    def of(cls, logits: Array, found: Array) -> Scored:
+        return cls(logits, jax.nn.sigmoid(logits), found)
+
+
+# Waits for a list, and returns its items and whether the wanted item could have been among them.
+type PendingList = Callable[[], tuple[np.ndarray, bool]]
 
 
 class Server(abc.ABC):
-    scores_misses = True  # With the model, as opposed to a fixed score.
-    takes_deltas = False
+    """Answers requests from a learner's present state, as one kind of system would."""
 
-    def __init__(self, learner: Learner, delays: Delays) -> None:
-        self.learner, self.log, self.delays = learner, learner.experiment.log, delays
-        self.stopwatch = Stopwatch()
+    scores_misses = True  # With the model, as opposed to a fixed score.
+
+    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+        self.learner, self.harness, self.log = learner, learner.harness, learner.experiment.log
+        self.shortlister, self.delays = shortlister, delays
 
     def advance(self, now: int) -> None:  # noqa: B027 - most have nothing to do
         """Called before the trainer steps at the time `now`, or requests see it as it is then."""
 
     @abc.abstractmethod
-    def answer(self, page: Page) -> Answer:
-        """Scores a page from the present state. Only the events that are due now are kept."""
+    def score(self, pairs: Pairs) -> Scored:
+        """Scores pairs. Only the answers for those that are due now will be kept."""
 
-    def trainer_times(self, events: np.ndarray | slice) -> np.ndarray:
-        """The time of the last step that each of the events can be served from."""
-        return self.log.events.time[events] - microseconds(self.delays.serving_delay)
+    def recommend(self, request: Request) -> PendingList:
+        """Starts to rank a shortlist, which goes on while the trainer prepares its next step."""
+        shortlist = self.shortlister(request)
+        scores = self.score(shortlist.pairs).scores
+        return lambda: (shortlist.best(np.asarray(scores)[:, 0]), shortlist.has_wanted)
 
-    def user_rows(self, model: Model, page: Page) -> Array | None:
+    def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+        """`[n, 2]`: the time and the step of the weights from which each served row came."""
+        return self.learner.written[items]
+
+    def cost(self, training: Cost) -> Cost:
+        """What this system spends, given what the replay's `training` did."""
+        return training
+
+    def trainer_times(self, times: np.ndarray) -> np.ndarray:
+        """The time of the last step that each request can be served from."""
+        return times - microseconds(self.delays.serving_delay)
+
+    def user_rows(self, model: Model, tokens: Tokens | None) -> Array | None:
         """For a system whose user tower runs on each request."""
-        tokens = page.user_tokens
-        return None if tokens is None else self.learner.harness.embed(model, "user", tokens)
+        return None if tokens is None else self.harness.embed(model, "user", tokens)
+
+
+class Rounded(Server):
+    """The memory layer: the trainer's tables in int8, which is what its deltas give a predictor."""
+
+    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+        super().__init__(learner, shortlister, delays)
+        self._serve = learner.compiled(self._traced)
+
+    def score(self, pairs: Pairs) -> Scored:
+        return self._serve(pairs.inputs)
+
+    def _traced(self, model: Model, inputs: dict[str, Array]) -> Scored:
+        with jml.as_served():
+            return Scored.of(*self.harness.serve(model, inputs))
+
+
+class Float(Rounded):
+    """The trainer's tables as they are."""
+
+    def _traced(self, model: Model, inputs: dict[str, Array]) -> Scored:
+        return Scored.of(*self.harness.serve(model, inputs))
+
+
+class Towers(Server):
+    """No cache: both towers run on every request."""
+
+    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+        super().__init__(learner, shortlister, delays)
+        self._score = learner.compiled(self._traced)
+
+    def score(self, pairs: Pairs) -> Scored:
+        item_tokens = self.log.item_tokens(pairs.items, pairs.times)
+        return self._score(pairs.inputs, item_tokens, pairs.user_tokens)
+
+    def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return np.stack([self.trainer_times(times), np.full(len(times), self.learner.steps)], 1)
+
+    def cost(self, training: Cost) -> Cost:
+        return self.learner.cost_without_cache
+
+    def _traced(
+        self, model: Model, inputs: dict[str, Array], items: Tokens, users: Tokens | None
+    ) -> Scored:
+        rows = self.harness.embed(model, "item", items)
+        logits = self.harness.score_rows(model, inputs, rows, self.user_rows(model, users))
+        return Scored.of(logits, jnp.ones(len(rows), bool))
 
 
 class Streamed(Server):
-    """The product: a predictor that loads the artifact and applies every delta."""
+    """A real predictor, which loads the artifact and applies every delta."""
 
-    takes_deltas = True
-
-    def __init__(self, learner: Learner, delays: Delays) -> None:
-        super().__init__(learner, delays)
-        self._predictor = serving.Predictor.load(learner.artifact)
-        self._written = learner.written
+    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+        super().__init__(learner, shortlister, delays)
+        self._predictor = serving.Predictor.load(learner.first_artifact)
         learner.subscribers.append(self._receive)
 
-    def answer(self, page: Page) -> Answer:
+    def score(self, pairs: Pairs) -> Scored:
         self.learner.send()
-        outputs = self._predictor.predict(page.inputs)
+        outputs = self._predictor.predict(pairs.inputs)
         scores = np.clip(outputs["scores"].astype(np.float64), _LEAST, 1 - _LEAST)
-        written = self._written[page.items]
-        return Answer(np.log(scores) - np.log1p(-scores), outputs["found"], written)
+        return Scored(np.log(scores) - np.log1p(-scores), scores, outputs["found"])
+
+    def recommend(self, request: Request) -> PendingList:
+        self.learner.send()
+        keys, excluded = self.log.keys, jml.int64(request.excluded)
+        ids = self._predictor.recommend(request.inputs, TOP, exclude=excluded).ids
+        items = np.append(keys.searchsorted(ids), np.full(TOP - len(ids), -1))
+        slots = self._predictor.tables[INDEX].locate(jml.int64(keys[request.wanted, None]))
+        return lambda: (items, bool(np.asarray(slots)[0] >= 0))
 
     def _receive(self, delta: deltas.Delta) -> None:
-        with self.stopwatch("publish"):
-            self._predictor.apply(delta)
+        self._predictor.apply(delta)
 
 
 class Unstreamed(Streamed):
     """Parameters are streamed, but cached rows wait for the next snapshot."""
 
-    def __init__(self, learner: Learner, delays: Delays) -> None:
-        super().__init__(learner, delays)
+    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+        super().__init__(learner, shortlister, delays)
         self._interval = microseconds(delays.rebuild_interval)
         self._held: list[deltas.Delta] = []
         self._take_snapshot(learner.experiment.schedule.start)
@@ -87,6 +167,9 @@ class Unstreamed(Streamed):
     def advance(self, now: int) -> None:
         if now // self._interval > self._period:
             self._take_snapshot(now)
+
+    def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
+        return self._written[items]
 
     def _receive(self, delta: deltas.Delta) -> None:
         if delta.channel == deltas.Channel.CACHE:
@@ -100,34 +183,3 @@ class Unstreamed(Streamed):
             super()._receive(delta)
         self._held.clear()
         self._written, self._period = self.learner.written.copy(), now // self._interval
-
-
-class Float(Server):
-    """The trainer's own tables."""
-
-    def __init__(self, learner: Learner, delays: Delays) -> None:
-        super().__init__(learner, delays)
-        self._serve = learner.trainer.compiled(learner.harness.serve)
-
-    def answer(self, page: Page) -> Answer:
-        logits, found = self._serve(page.inputs)
-        return Answer(logits, found, self.learner.written[page.items])
-
-
-class Towers(Server):
-    """No cache: both towers run on every request."""
-
-    def __init__(self, learner: Learner, delays: Delays) -> None:
-        super().__init__(learner, delays)
-        self._score = learner.trainer.compiled(self._score_with_towers)
-
-    def answer(self, page: Page) -> Answer:
-        times = self.trainer_times(page.events)
-        written = np.stack([times, np.full(len(times), self.learner.steps)], axis=1)
-        return Answer(self._score(page), np.ones(len(times), bool), written)
-
-    def _score_with_towers(self, model: Model, page: Page) -> Array:
-        items = self.learner.harness.embed(model, "item", page.item_tokens)
-        return self.learner.harness.score_rows(
-            model, page.inputs, items, self.user_rows(model, page)
-        )

@@ -1,4 +1,4 @@
-"""NE, AUC, and confidence intervals for events that depend on their neighbours in time."""
+"""Metrics, and their confidence intervals for events that depend on their neighbours in time."""
 
 import math
 from collections.abc import Callable
@@ -11,6 +11,10 @@ _T_QUANTILE = 2.093  # Student's t at 97.5%, with BLOCKS - 1 degrees of freedom.
 
 # A figure of the events that a boolean mask keeps, or None where it is undefined.
 type Statistic = Callable[[np.ndarray], float | None]
+
+
+def mean(values: np.ndarray) -> Statistic:
+    return lambda kept: float(values[kept].mean()) if kept.any() else None
 
 
 def normalized_entropy(labels: np.ndarray, losses: np.ndarray) -> Statistic:

@@ -21,7 +21,7 @@ class Training:
 class System:
     name: str
     summary: str
-    serving: Literal["streamed", "snapshots", "float", "rebuilt", "towers"] = "streamed"
+    serving: Literal["int8", "float", "streamed", "snapshots", "rebuilt", "towers"] = "int8"
     training: Training = dataclasses.field(default_factory=Training)
 
 
@@ -48,7 +48,12 @@ ABLATIONS = (
         "Training reads the cache before its write",
         training=Training(Variant(read="before")),
     ),
-    System("no_int8", "The tables are served in float32", "float"),
+    System(
+        "no_int8",
+        "The tables are held and served in float32",
+        "float",
+        Training(Variant(int8=False)),
+    ),
     System(
         "hashing_trick",
         "IDs that hash alike share a row, in place of MPZCH",

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jmemlayer.trainers.replay.figures import Record
-from jmemlayer.trainers.replay.systems import CONVENTIONAL, MEMORY_LAYER, UPPER_BOUND
+from jmemlayer.trainers.replay.quality import Record
+from jmemlayer.trainers.replay.systems import CONVENTIONAL, MEMORY_LAYER
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
@@ -25,8 +25,6 @@ def cache_table(records: Mapping[str, Record]) -> Table:
             "hits": lambda r: _share(r["hit_rate"]),
             "fresh": lambda r: _share(r["fresh_items"]["hit_rate"]),
             "stale": staleness,
-            "train": lambda r: f"{r['seconds']['train']:.1f} s",
-            "publish": lambda r: f"{r['seconds']['publish']:.1f} s",
         },
     )
 
@@ -74,26 +72,49 @@ def difference_table(records: Mapping[str, Record], label: str) -> Table:
     )
 
 
-def verdict(records: Mapping[str, Record], label: str) -> str:
-    """What the memory layer gains on one label, in words."""
-    gain = records[CONVENTIONAL]["labels"][label]["versus"][MEMORY_LAYER]["served_ne_percent"]
-    rest = records[MEMORY_LAYER]["labels"][label]["versus"][UPPER_BOUND]["served_ne_percent"]
-    if gain["value"] is None:
-        return "This label is constant over the second half of the log, so it has no NE."
-    if gain["interval"] is None:
-        return "The log is too short for a comparison."
-    low, high = gain["interval"]
-    finding = (
-        "The memory layer serves better than the conventional cache"
-        if low > 0
-        else "The memory layer serves worse than the conventional cache"
-        if high < 0
-        else "This log shows no clear difference from the conventional cache"
+def list_table(records: Mapping[str, Record]) -> Table:
+    def margin(record: Record, metric: str) -> str:
+        return _estimate(record[metric], record[f"{metric}_interval"], ".3f")
+
+    return _by_system(
+        records,
+        {
+            "recall at 10": lambda r: margin(r, "recall_at_10"),
+            "MRR": lambda r: margin(r, "mrr"),
+            "recall vs memory_layer": lambda r: _versus(r, "recall_at_10", "+.4f"),
+        },
     )
-    return (
-        f"{finding}. Served NE, in percent: conventional is {_estimate(**gain)} against the memory"
-        f" layer, which is {_estimate(**rest)} against the upper bound."
+
+
+def age_table(records: Mapping[str, Record], metric: str) -> Table:
+    """A metric of the lists by item age, with the memory layer's lead."""
+    rows = []
+    spans = (records[name]["by_item_age"] for name in (CONVENTIONAL, MEMORY_LAYER))
+    for theirs, ours in zip(*spans, strict=True):
+        if ours["events"]:
+            both = (_estimate(s[metric], s[f"{metric}_interval"], ".3f") for s in (theirs, ours))
+            lead = _estimate(**ours["versus"][CONVENTIONAL][metric], spec="+.3f")
+            rows.append([age_span(ours), f"{ours['events']:,}", *both, lead])
+    return Table(["item age", "events", CONVENTIONAL, MEMORY_LAYER, "difference"], rows)
+
+
+def compute_table(records: Mapping[str, Record]) -> Table:
+    return _by_system(
+        records,
+        {
+            "train, CPU s": lambda r: f"{r['seconds']['train']:,.1f}",
+            "publish, CPU s": lambda r: f"{r['seconds']['publish']:,.1f}",
+            "tower rows to train": lambda r: f"{r['tower_rows']['train']:,}",
+            "tower rows to publish": lambda r: f"{r['tower_rows']['publish']:,}",
+        },
     )
+
+
+def age_span(span: Record) -> str:
+    low, high = span["from_seconds"], span["to_seconds"]
+    if not high:
+        return f"over {duration(low)}"
+    return f"{duration(low)} to {duration(high)}" if low else f"under {duration(high)}"
 
 
 def duration(seconds: float) -> str:

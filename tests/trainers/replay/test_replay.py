@@ -24,6 +24,7 @@ EVENTS, HALF, BATCH, LISTED, START = 3000, 1500, 64, 300, 1_700_000_000
 SETTINGS = Settings(dim=8, batch_size=BATCH)
 DELAYS = Delays(5, 20, 200, checkpoint_age=100, feature_delay=300, new_item_interval=50)
 SHARING = [system for system in MAIN + ABLATIONS if system.training == Training()]
+SHARING += [System("predictor", "", "streamed"), System("float", "", "float")]
 STRIPPED = System(
     "stripped", "", training=Training(Variant("before", l2_rate=0.5), always_on=False, pool=False)
 )
@@ -71,7 +72,7 @@ def outcomes(experiment, tmp_path_factory):
     prompt = Delays(5, 20, 0.001, checkpoint_age=0, feature_delay=0, new_item_interval=0.001)
     systems = [*SHARING, System("prompt_rebuilds", "", "prompt"), STRIPPED]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(replay._SERVERS, "prompt", lambda learner, _: Rebuilt(learner, prompt))
+        patch.setitem(replay._SERVERS, "prompt", lambda *given: Rebuilt(*given[:2], prompt))
         return run(experiment, systems, tmp_path_factory.mktemp("run"))
 
 
@@ -107,22 +108,22 @@ def test_each_system_finds_an_item_exactly_when_it_should(experiment, outcomes, 
     time, arrival, trained = facts
     expected = {
         "memory_layer": arrival,
-        "no_int8": arrival,
+        "predictor": arrival,
         "conventional": np.ceil(arrival / 50) * 50,
         "no_streaming": arrival // 200 * 200 + 200,
         "stripped": trained,
     }
     for name, written in expected.items():
-        found = outcomes[name].predictions.found
+        found = outcomes[name].answers.found
         assert (time == written + 4).any() and (time == written + 5).any()
         np.testing.assert_array_equal(found, time >= written + 5, err_msg=name)
         np.testing.assert_array_equal(outcomes[name].scored, found | (name != "conventional"))
-    assert outcomes["upper_bound"].predictions.found.all()
+    assert outcomes["upper_bound"].answers.found.all()
     np.testing.assert_array_equal(replay.evaluated(experiment).unseen, time < trained + 5)
 
 
 def test_a_conventional_miss_gets_the_rate_so_far(experiment, outcomes, facts):
-    _, logits, found = outcomes["conventional"].predictions
+    _, logits, found = outcomes["conventional"].answers
     times, labels = experiment.log.events.time // 10**6, experiment.log.events.labels[:, 0]
     rates = [labels[times <= time - 5].mean() for time in facts[0][~found]]
     np.testing.assert_allclose(1 / (1 + np.exp(-logits[~found, 0])), rates, atol=1e-4)
@@ -130,7 +131,7 @@ def test_a_conventional_miss_gets_the_rate_so_far(experiment, outcomes, facts):
 
 def test_rows_are_as_stale_as_the_delays_say(experiment, outcomes, facts):
     def seconds(name, kept=True):
-        return outcomes[name].staleness[outcomes[name].predictions.found & kept, 0]
+        return outcomes[name].staleness[outcomes[name].answers.found & kept, 0]
 
     age = facts[0] - facts[1]
     rebuilt = seconds("conventional", age > 505)
@@ -145,9 +146,12 @@ def test_rows_are_as_stale_as_the_delays_say(experiment, outcomes, facts):
     assert seconds("memory_layer", ~listed).max() > 1000
 
 
-def test_the_predictor_serves_the_trainers_tables_in_int8(outcomes):
-    served, exact = (outcomes[n].predictions.served_logits for n in ("memory_layer", "no_int8"))
-    assert 1e-4 < np.abs(served - exact).max() < 0.05
+def test_the_memory_layer_scores_as_a_predictor_does_after_its_deltas(outcomes):
+    ours, real, exact = (
+        outcomes[name].answers.served_logits for name in ("memory_layer", "predictor", "float")
+    )
+    np.testing.assert_allclose(ours, real, atol=2e-5)
+    assert 1e-4 < np.abs(ours - exact).max() < 0.05
 
 
 def test_the_systems_differ_from_training_only_by_their_delays(experiment, outcomes):
@@ -157,8 +161,8 @@ def test_the_systems_differ_from_training_only_by_their_delays(experiment, outco
     caught_up = times[HALF:] // 10**6 >= previous_step + 5
 
     def errors(name):
-        train, served, _ = outcomes[name].predictions
-        found = outcomes["conventional"].predictions.found
+        train, served, _ = outcomes[name].answers
+        found = outcomes["conventional"].answers.found
         return np.abs(served - train)[found & caught_up]
 
     assert np.median(errors("upper_bound")) < 1e-5
@@ -167,9 +171,9 @@ def test_the_systems_differ_from_training_only_by_their_delays(experiment, outco
 
 
 def test_a_conventional_cache_with_no_delays_is_the_upper_bound_in_int8(outcomes):
-    _, logits, found = outcomes["prompt_rebuilds"].predictions
-    np.testing.assert_array_equal(found, outcomes["memory_layer"].predictions.found)
-    assert 1e-4 < np.abs(logits - outcomes["upper_bound"].predictions[1])[found].max() < 0.05
+    _, logits, found = outcomes["prompt_rebuilds"].answers
+    np.testing.assert_array_equal(found, outcomes["memory_layer"].answers.found)
+    assert 1e-4 < np.abs(logits - outcomes["upper_bound"].answers[1])[found].max() < 0.05
 
 
 def test_no_system_sees_the_future(experiment, outcomes, tmp_path):
@@ -198,17 +202,16 @@ def test_no_system_sees_the_future(experiment, outcomes, tmp_path):
     assert same - 30 < trained < same
     for name, outcome in run(changed, SHARING, tmp_path).items():
         sizes = trained, same, same
-        for ours, theirs, size in zip(
-            outcome.predictions, outcomes[name].predictions, sizes, strict=True
-        ):
+        for ours, theirs, size in zip(outcome.answers, outcomes[name].answers, sizes, strict=True):
             np.testing.assert_array_equal(ours[:size], theirs[:size], err_msg=name)
-        assert (outcome.predictions[1][same:] != outcomes[name].predictions[1][same:]).any()
+        assert (outcome.answers[1][same:] != outcomes[name].answers[1][same:]).any()
 
 
 def test_each_ablation_changes_one_thing():
     def flat(system):
         training = dataclasses.asdict(system.training)
-        return {"serving": system.serving, **training.pop("variant"), **training}.items()
+        serving = "int8" if system.serving == "float" else system.serving  # It follows the variant.
+        return {"serving": serving, **training.pop("variant"), **training}.items()
 
     changes = [tuple(flat(system) - flat(MAIN[1])) for system in ABLATIONS]
     assert {len(change) for change in changes} == {1}
