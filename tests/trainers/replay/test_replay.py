@@ -97,10 +97,13 @@ def trained_at(experiment):
 @pytest.mark.parametrize("batch_size", [4, BATCH])
 def test_an_event_is_trained_on_within_the_timeout_and_no_batch_overflows(experiment, batch_size):
     schedule = clock.plan(experiment.log, batch_size, DELAYS)
-    waits = schedule.trained_at(np.arange(EVENTS)) - experiment.log.events.time
+    times, offline = experiment.log.events.time, schedule.offline * batch_size
+    assert 0 < offline < HALF and times[offline - 1] <= times[HALF] - (5 + 800) * 10**6
+    waits = (schedule.trained_at(np.arange(EVENTS)) - times)[offline:]
     assert waits.min() == 0 and waits.max() <= 20 * 10**6
     sizes = np.diff(schedule.ends, prepend=0)
     assert sizes.sum() == EVENTS and sizes.min() >= 0 and sizes.max() <= batch_size
+    assert (sizes[: schedule.offline] == batch_size).all()
     assert (sizes.max() == 4) if batch_size == 4 else (waits.max() == 20 * 10**6)
 
 
