@@ -119,7 +119,7 @@ class Learner:
             on_events: Is told how many events each step has trained on.
         """
         log, schedule, rows = self.experiment.log, self.experiment.schedule, 0
-        half, trained = log.events.time[log.warm_up], 0
+        half, trained = int(log.events.time[log.warm_up]), 0
         meter = Meter(expected=int((schedule.times >= half).sum()))
 
         def pause(now: int) -> None:
