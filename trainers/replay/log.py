@@ -72,11 +72,12 @@ class ReplayLog:
 
     def item_news(self) -> np.ndarray:
         """The times, in order, at which an item arrives, changes or retires."""
-        return np.unique(np.append(self.arrival, self.retirement))
+        changes, _ = self.dataset.items.changes()
+        return np.unique(np.concatenate([self.arrival, self.retirement, changes]))
 
     def item_tokens(self, items: np.ndarray, times: np.ndarray) -> Tokens:
         """The item tower's input, from the records that are in force at these `times`."""
-        return self.dataset.items.tower_tokens(self.keys[items], self.rows[items])
+        return self.dataset.items.tower_tokens(self.keys[items], self.rows[items], at=times)
 
 
 def _repeated(events: Events) -> np.ndarray:
