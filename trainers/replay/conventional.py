@@ -14,6 +14,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 
 import jmemlayer as jml
@@ -29,7 +30,6 @@ from jmemlayer.trainers.replay.servers import PendingList, Scored, Server
 from jmemlayer.trainers.replay.shortlists import Shortlister
 
 _BULK_ROWS = 4096
-_copy = jax.jit(lambda arrays: jax.tree.map(jnp.copy, arrays))
 
 
 class _Entries(NamedTuple):
@@ -71,6 +71,7 @@ class Rebuilt(Server):
 
         self._positives = np.pad(log.events.labels.cumsum(axis=0), [(1, 0), (0, 0)])
         self._tower_variables = self._find_tower_variables()
+        self._copy_tower = learner.compiled(self._tower_of)
         self._run_tower = learner.compiled(self._cached_rows)
         self._score = learner.compiled(self._score_cached)
 
@@ -79,8 +80,7 @@ class Rebuilt(Server):
         self._rebuild = int(self._checkpoints(self._rebuilt_from(np.array(now))))
         self._towers = {step: copy for step, copy in self._towers.items() if step >= self._rebuild}
         if steps in self._wanted and steps not in self._towers:
-            variables = self.learner.variables
-            self._towers[steps] = _copy([variables[i] for i in self._tower_variables])
+            self._towers[steps] = self._copy_tower()
         # These rows are served only once the job has added their items.
         done = int(self._new_checkpoints.searchsorted(steps, side="right"))
         for start in range(self._computed, done, PAGE):
@@ -178,10 +178,21 @@ class Rebuilt(Server):
 
     def _find_tower_variables(self) -> list[int]:
         """The positions, among the model's variables, of those that the item tower reads."""
-        learner, first = self.learner, np.zeros(1, np.int64)
-        tokens = self.log.item_tokens(first, self.log.events.time[first])
-        jaxpr = jax.make_jaxpr(lambda v: self._cached_rows(learner.model_of(v), tokens))
-        return np.flatnonzero(needed_inputs(jaxpr(learner.variables).jaxpr, [0])).tolist()
+        graph, state = nnx.split(self.learner.trainer.model)
+        tokens = self.log.item_tokens(np.zeros(1, np.int64), self.log.events.time[:1])
+        trace = jax.make_jaxpr(lambda state: self._cached_rows(nnx.merge(graph, state), tokens))
+        return np.flatnonzero(needed_inputs(trace(state).jaxpr, [0])).tolist()
+
+    def _tower_of(self, model: Model) -> list[Array]:
+        variables = jax.tree.leaves(nnx.state(model))
+        return [jnp.copy(variables[position]) for position in self._tower_variables]
+
+    def _with_tower(self, model: Model, tower: Sequence[Array]) -> Model:
+        graph, state = nnx.split(model)
+        variables, structure = jax.tree.flatten(state)
+        for position, value in zip(self._tower_variables, tower, strict=True):
+            variables[position] = value
+        return nnx.merge(graph, structure.unflatten(variables))
 
     def _cached_rows(self, model: Model, tokens: Tokens) -> Array:
         return round_trip(self.harness.embed(model, "item", tokens))
@@ -196,10 +207,7 @@ class Rebuilt(Server):
         fixed: Array,
     ) -> Scored:
         tower, tokens, new_rows, in_rebuild = sources
-        variables = self.learner.variables_of(model)
-        for position, value in zip(self._tower_variables, tower, strict=True):
-            variables[position] = value
-        rebuilt = self._cached_rows(self.learner.model_of(variables), tokens)
+        rebuilt = self._cached_rows(self._with_tower(model, tower), tokens)
         rows = jnp.where(in_rebuild[:, None], rebuilt, new_rows)
         user_rows = self.user_rows(model, users)
         with jml.as_served():

@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
-from flax import nnx
-from jax import Array
 
 from jmemlayer import deltas, serving
 from jmemlayer.trainers.config import Settings
@@ -62,9 +59,6 @@ class Learner:
         harness = Harness(experiment.model, schema, experiment.settings, None, training.variant)
         self.harness, self.trainer = harness, Trainer(harness, live=True)
         model, encoding = self.trainer.model, schema.encoding
-        self._graph, state = nnx.split(model)
-        self._tree = jax.tree.structure(state)
-        self._flattened: tuple[Any, list[Array]] = None, []
         self._publisher = serving.Publisher(
             model,
             harness.published,
@@ -87,23 +81,10 @@ class Learner:
         self._publisher.write(self._folder, self._publisher.freeze(self.trainer.model))
         return self._folder
 
-    @property
-    def variables(self) -> list[Array]:
-        """The model's arrays, flat, since a call takes those sooner. A step invalidates them."""
-        if self._flattened[0] is not (state := self.trainer.state):
-            self._flattened = state, jax.tree.leaves(state.model)
-        return self._flattened[1]
-
-    def model_of(self, variables: Sequence[Array]) -> Model:
-        return nnx.merge(self._graph, jax.tree.unflatten(self._tree, variables))
-
-    def variables_of(self, model: Model) -> list[Array]:
-        return jax.tree.leaves(nnx.state(model))
-
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(model, ...)` on the model as it is when called, without waiting for it."""
-        run = jax.jit(lambda variables, *rest: function(self.model_of(variables), *rest))
-        return lambda *rest: run(self.variables, *rest)
+        run = self.trainer._reading(function)
+        return lambda *rest: run(self.trainer._leaves, *rest)
 
     def run(
         self,
@@ -142,7 +123,7 @@ class Learner:
             for live in (False, True):
                 clock = EventClock(log.events, schedule, self.experiment.delays, pause, live)
                 for steps in self._turns(clock, batcher, keep):
-                    keys = np.asarray(steps.batches.items.ids)[steps.batches.items.mask]
+                    keys = steps.written
                     self.written[log.keys.searchsorted(keys)] = (
                         clock.now,
                         self.steps - steps.with_events,
@@ -188,17 +169,24 @@ class Learner:
     def _batcher(self, kind: type[Batcher], pooled: bool) -> Batcher:
         log, settings = self.experiment.log, self.experiment.settings
         items, start = log.dataset.items, self.experiment.schedule.start
-        # Unless it is `growing`, the size of a turn would tell how many items are to come.
-        options = {"growing": len(items) > 0, "pooled": pooled}
         return kind(
-            self.harness.schema, items, log.dataset.users, settings.batch_size, start, **options
+            self.harness.schema,
+            items,
+            log.dataset.users,
+            settings.batch_size,
+            start,
+            growing=len(items) > 0,  # Or the size of a turn would tell how many items are to come.
+            pooled=pooled,
+            settings=settings,
         )
 
     def _turns(
         self, clock: EventClock, batcher: Batcher, on_events: Callable[[Predictions], None]
     ) -> Iterator[Steps]:
         tally = Tally(self.harness.schema.encoding.labels)
-        loop = Loop(clock, batcher, self.trainer, tally, self._capture.add, on_events)
+        # With sampled negatives, a full-sized step is too slow to take for each event.
+        brief = self.harness.schema.positives_only
+        loop = Loop(clock, batcher, self.trainer, tally, self._capture.add, on_events, brief=brief)
         while not loop.ended:
             if steps := loop.turn():
                 self.steps, self._changed = self.steps + steps.with_events, True
