@@ -62,7 +62,8 @@ def from_arrow(spellings: pa.Array) -> np.ndarray:
     longest = pc.max(pc.binary_length(spellings)).as_py()
     if not longest:
         return np.zeros(len(spellings), "S1")
-    return spellings.to_numpy(zero_copy_only=False).astype(f"S{longest}")
+    padded = pc.ascii_rpad(spellings.view(pa.string()), longest, "\0")  # It counts bytes.
+    return np.frombuffer(padded.buffers()[2], f"S{longest}", len(padded)).copy()
 
 
 def fits(spellings: np.ndarray, id_bytes: int) -> np.ndarray:

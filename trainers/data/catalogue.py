@@ -27,6 +27,7 @@ type When = np.ndarray | int | None
 _MIN_RECENT_KEYS = 4096
 _MIN_PAST_RECORDS = 4096
 _DIGEST_ROWS = 4096
+_DAY = 86_400 * 10**6
 
 
 class CatalogueParser:
@@ -175,14 +176,14 @@ class Catalogue:
             return np.arange(known, len(self))
         return self._take(rows, self._times_of(rows, records["arrival"]), records)
 
-    def forget(self, time: int) -> None:
-        """Frees, now and then, records that were replaced before `time`.
+    def forget(self, now: int) -> None:
+        """Frees, now and then, the records that were replaced over a day before `now`.
 
         A row's first record is kept, and is read in their place if an event comes later than that.
         """
         if self._changes.shape[1] >= self._forget_at:
-            self._past.forget(time)
-            self._changes = np.stack(self.changes(after=time))
+            self._past.forget(now - _DAY)
+            self._changes = np.stack(self.changes(after=now - _DAY))
             self._forget_at = max(_MIN_PAST_RECORDS, 2 * self._changes.shape[1])
 
     def redefine(self, feature: Feature, values: Mapping[Any, str]) -> None:

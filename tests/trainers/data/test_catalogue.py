@@ -78,7 +78,7 @@ def test_an_item_that_keeps_changing_takes_bounded_memory(monkeypatch):
     items = Catalogue(FEATURES)
     for time in range(100):
         items.update(parsed([7], [time], [1 + time % 5]))
-        items.forget(time - 3)
+        items.forget(time - 3 + 86_400 * 10**6)
     assert len(items.records()["keys"]) < 16 and items.arrival.tolist() == [0]
     # An event that is too late gets the first record, and never one from its future.
     assert_reads(items, [7] * 5, np.array([52, 96, 97, 98, 99]), [1, 2, 3, 4, 5])
