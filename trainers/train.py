@@ -122,6 +122,7 @@ def train(
             settings.batch_size,
             log.clock.now,
             growing=data.follow and data.items is not None,
+            log_events=log.total,
             share=cluster.share_of(mesh),
             settings=settings,
         )

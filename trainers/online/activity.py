@@ -77,7 +77,7 @@ class RecordLayout:
         tokens: dict[str, Tokens] = {
             name: {
                 "ids": jml.Int64(entries[:, :, place]),
-                "weights": entries[:, :, place].any(axis=-1).astype(jnp.float32),
+                "weights": _is_set(entries[:, :, place]).astype(jnp.float32),
             }
             for place, name in enumerate(self.columns if self.depth else ())
         }
@@ -95,10 +95,14 @@ class RecordLayout:
         return Activity(age, idle, counts[..., 0], counts[..., 1:-1], counts[..., -1])
 
 
+def _is_set(words: Array) -> Array:
+    return (words[..., 0] | words[..., 1]) != 0
+
+
 def _seconds_since(stored: Array, now: jml.Int64) -> Array:
     """Infinite where no time is stored, and 0 for a time that is still to come."""
     low, high = now.words[:, 0], now.words[:, 1] + jnp.uint32(TIME_OFFSET >> 32)
     # Subtracted as integers, since a float32 holds today's time only to two minutes.
     high = (high - stored[:, 1] - (low < stored[:, 0])).astype(jnp.int32)
     seconds = (high.astype("f4") * 2.0**32 + (low - stored[:, 0]).astype("f4")) / 1e6
-    return jnp.where(stored.any(axis=1), jnp.where(high < 0, 0, seconds), jnp.inf)
+    return jnp.where(_is_set(stored), jnp.where(high < 0, 0, seconds), jnp.inf)

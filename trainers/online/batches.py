@@ -1,6 +1,7 @@
 """Lays events out over training steps, beside their turns of the pools."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +34,7 @@ BRIEF_EVENTS, BRIEF_TURN = 4, 32  # The small shape, for a step that has only a 
 # keep a flood of them from emptying it, each spends a credit that this many events earn.
 _EVENTS_PER_CREDIT = 4
 _SLOTS_PER_CREDIT = 4  # Bounds the credit that can be saved up.
+_LAPS = 32  # A pool goes round this many times in a finite log, if a batch for each step allows.
 
 
 class Steps(NamedTuple):
@@ -89,6 +91,7 @@ class Batcher:
         batch_size: The events of a step.
         start: The time of the first step.
         growing: Gives the items' turn the size of a batch, however few items there are yet.
+        log_events: The length of a finite log. The pools then go round it no faster than it needs.
         pooled: If false, only an event caches its item.
         share: The part of each step that this process loads.
         settings: They say how negatives are sampled, for a log with positives only.
@@ -103,6 +106,7 @@ class Batcher:
         start: int,
         *,
         growing: bool = False,
+        log_events: int | None = None,
         pooled: bool = True,
         share: Share = Share(),  # noqa: B008 - it is immutable
         settings: Settings = Settings(),  # noqa: B008 - so is this
@@ -112,8 +116,8 @@ class Batcher:
         arrival = items.arrival if pooled else np.full(len(items), NEVER)
         self.pool = Pool(arrival, items.retirement, start)
         self._user_pool = Pool(users.arrival if schema.user_features else ())
-        turn = batch_size if growing else min(len(items), batch_size)
-        self._turn_sizes = turn * pooled, min(self._user_pool.size, batch_size)
+        turn = batch_size if growing else _turn_size(len(items), batch_size, log_events)
+        self._turn_sizes = turn * pooled, _turn_size(self._user_pool.size, batch_size, log_events)
         self.met_listed_item: bool | None = None  # Among the events; None until there is one.
         credits = schema.capacities.item_memory // _SLOTS_PER_CREDIT
         self._credit = self._max_credit = _EVENTS_PER_CREDIT * credits
@@ -177,7 +181,7 @@ class Batcher:
             Happenings(self.schema, self.items, events, keys, rows, *pool, now),
             scored,
             draws,
-            index_batch(self.schema, self.items, *pool, events, now),
+            index_batch(self.schema, self.items, *pool, self._to_index(events, rows, live), now),
             self._retired_keys(retired, rows[:, 0]),
             with_events,
             given.sum(axis=1)[:pooled],
@@ -263,6 +267,15 @@ class Batcher:
         )
         return StepBatch(inputs, labels, mask, items, users)
 
+    def _to_index(self, events: Events, rows: np.ndarray, live: bool) -> Events:
+        """The events whose items are indexed. In a finite log, the pool sees to most of them."""
+        schema = self.schema
+        has_room = schema.capacities.item_memory >= 2 * len(self.items)
+        is_listed = len(schema.encoding.always_on) == len(schema.item_served)
+        if live or not (self._pooled and has_room and is_listed):
+            return events
+        return events[np.flatnonzero(rows[:, 0] < 0)]
+
     def _candidates(
         self, events: Events, draws: Draws, rows: np.ndarray, places: np.ndarray
     ) -> Candidates:
@@ -321,6 +334,12 @@ def sweep(
         mask = np.arange(batch_size) < len(rows)
         rows = np.pad(rows, (0, batch_size - len(rows)))
         yield _tower_batch(catalogue, catalogue.keys[rows], rows, at, mask, np.ones_like(mask))
+
+
+def _turn_size(rows: int, batch_size: int, log_events: int | None) -> int:
+    """The rows that a pool gives to each step."""
+    needed = _LAPS * rows / log_events if log_events else 1
+    return min(rows, math.ceil(batch_size * min(math.ceil(8 * needed) / 8, 1)))
 
 
 def _tower_batch(

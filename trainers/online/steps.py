@@ -31,6 +31,12 @@ _RETIRED_PER_CALL = 1024
 _ROWS_PER_CALL = 4096
 _BRIEF_ROWS = (48, 128)
 _DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
+# A step is hundreds of small operations. On a CPU, handing each to a library or to another thread
+# costs more than it saves, so only matrix products are.
+_CPU_OPTIONS = {
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+}
 Paths = tuple[str, ...]
 
 
@@ -129,14 +135,14 @@ class Trainer:
         # The same layouts go in and come out, so it is compiled once.
         layouts = self._whole and ([array.sharding for array in self._leaves], self._whole)
         constants = range(1, 2 + static)
-        return jax.jit(run, donate_argnums=0, static_argnums=constants, out_shardings=layouts)
+        return _jit(run, donate_argnums=0, static_argnums=constants, out_shardings=layouts)
 
     def _reading(self, function: Callable[..., Any]) -> Any:
         def run(leaves: list[Array], *arguments: Any) -> Any:
             model = nnx.merge(self._graph, self._structure.unflatten(leaves).model)
             return function(model, *arguments)
 
-        return jax.jit(run, out_shardings=self._whole)
+        return _jit(run, out_shardings=self._whole)
 
     @property
     def state(self) -> TrainState:
@@ -319,6 +325,11 @@ class Trainer:
         with deltas.collect(model, tables) as changes:
             self.harness.retire(model, ids, mask)
         return state._replace(model=nnx.state(model)), (None, changes)
+
+
+def _jit(function: Callable[..., Any], **options: Any) -> Any:
+    on_cpu = jax.default_backend() == "cpu"
+    return jax.jit(function, compiler_options=_CPU_OPTIONS if on_cpu else None, **options)
 
 
 def _unshared(state: TrainState) -> TrainState:
