@@ -13,6 +13,7 @@ import numpy as np
 
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.events import Events
+from jmemlayer.trainers.data.times import ALWAYS
 
 _RECENT_ITEMS = 512
 _RECENT_SHARE = 0.8  # Of the draws. The rest are even over all the items that exist.
@@ -41,7 +42,8 @@ class NegativeSampler:
 
     def __init__(self, items: Catalogue, negatives: int, seed: int) -> None:
         self._items, self.negatives, self._seed = items, negatives, seed
-        self._known, self._events, self._tidied_at = Catalogue(), 0, 0
+        self._known, self._events = Catalogue(), 0
+        self._tidied_at, self._tidy_size = ALWAYS, 0  # When retired items were last dropped.
         self._recent = np.full(_RECENT_ITEMS, -1, np.int32)  # Rows of `_known`, the latest first.
         self._coming = self._due = np.zeros(0, np.int64)  # Keys, and the times that order them.
         self.expect(np.arange(len(items)))
@@ -73,18 +75,19 @@ class NegativeSampler:
         )
         draws = Draws(self._known.keys[rows], np.log(chances), exists, luck[:, -1] < 0.5)
         self._events += count
-        if count and len(self._known) > 2 * self._tidied_at + _RECENT_ITEMS:
+        if count and len(self._known) > 2 * self._tidy_size + _RECENT_ITEMS:
             self._forget_retired(int(events.time.min()))
         return draws
 
     def get_state(self) -> dict[str, np.ndarray]:
-        counts = np.array([self._events, self._tidied_at])
+        counts = np.array([self._events, self._tidied_at, self._tidy_size])
         return {"known": self._known.keys, "recent": self._recent.copy(), "counts": counts}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         self._known, self._recent = Catalogue((), {"keys": state["known"]}), state["recent"].copy()
-        self._events, self._tidied_at = state["counts"].tolist()
-        kept = ~np.isin(self._coming, state["known"])
+        self._events, self._tidied_at, self._tidy_size = state["counts"].tolist()
+        dropped = self._items.has_retired(self._items.rows_of(self._coming), self._tidied_at)
+        kept = ~(np.isin(self._coming, state["known"]) | dropped)
         self._coming, self._due = self._coming[kept], self._due[kept]
 
     def _forget_retired(self, now: int) -> None:
@@ -97,7 +100,7 @@ class NegativeSampler:
             rows = self._known.rows_of(recent)
             self._recent[:] = -1
             self._recent[: (rows >= 0).sum()] = rows[rows >= 0]
-        self._tidied_at = len(self._known)
+        self._tidied_at, self._tidy_size = now, len(self._known)
 
 
 @numba.njit(nogil=True)

@@ -162,10 +162,13 @@ class Trainer:
         """The model as it is now. The next call invalidates its arrays."""
         return nnx.merge(self._graph, self.state.model)
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function(model, ...)` as a function of the rest, on the model as it is when called."""
-        run = self._reading(function)
-        return lambda *rest: jax.device_get(run(self._leaves, *rest))
+    def compiled(self, function: Callable[..., Any], wait: bool = True) -> Callable[..., Any]:
+        """`function(model, ...)` as a function of the rest, on the model as it is when called.
+
+        It returns NumPy arrays; or without `wait`, JAX's arrays while they are being computed.
+        """
+        run, finish = self._reading(function), jax.device_get if wait else lambda result: result
+        return lambda *rest: finish(run(self._leaves, *rest))
 
     def take_changes(self) -> list[Any]:
         """What the calls since the last one changed in the `streamed` tables."""
