@@ -29,7 +29,7 @@ from jmemlayer.trainers.data.sources import Source
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.errors import InputError
 
-_SAMPLE_BYTES = 2**26
+_SAMPLE_BYTES = 2**24
 
 
 class Listing:
@@ -131,5 +131,5 @@ class Listing:
             (self._records.pop() for _ in range(len(self._records))), parse
         ):
             catalogue.update(parsed)
-        pa.default_memory_pool().release_unused()
+            pa.default_memory_pool().release_unused()
         return catalogue

@@ -115,6 +115,8 @@ class OpenColumns:
             del self._values[old.name]
             for note in notes:
                 _LOG.warning("%s", note)
+        if old.rules == 1:
+            new = dataclasses.replace(new, rules=1, fold_case=False)
         if old.kind == new.kind == "list":  # It keeps the room that it had.
             new = dataclasses.replace(new, length=max(old.length, with_room(new.length)))
         if old.kind == new.kind == "vector" and (old.center or not new.center):
@@ -149,8 +151,9 @@ class OpenColumns:
 
 
 def _reads_alike(old: Feature, new: Feature, text: pa.Array) -> bool:
-    """Whether a change would only rebuild the model, since text has one token as either kind."""
-    if old.kind not in ("integer", "category") or new.kind != "category":
+    """Whether a change would only rebuild the model, and give every value the token that it has."""
+    simplified = old.kind == "integer" and new.kind == "category"
+    recased = not old.is_list and dataclasses.replace(old, fold_case=new.fold_case) == new
+    if old == new or not (simplified or recased):
         return False
-    before, after = old.members(text), new.members(text)
-    return np.array_equal(before.tokens, after.tokens)
+    return np.array_equal(old.members(text).tokens, new.members(text).tokens)
