@@ -78,7 +78,8 @@ def train(
     """Trains until the events end. Under `jax.distributed`, every process makes this call.
 
     Args:
-        data, settings: They must be those of the unfinished run in `out`, if there is one.
+        data: The log, and the role of each column.
+        settings: If `out` holds an unfinished run, these and `data` must be the same as its own.
         out: The run's folder or URL, which predictors can follow from the start.
         progress: Is told of each stage.
         model: Your subclass of `Model`. By default, the reference ranker.

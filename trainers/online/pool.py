@@ -60,11 +60,17 @@ class Pool:
         return len(self._queue)
 
     def exists(self, rows: np.ndarray) -> np.ndarray:
-        """Whether each row has arrived, and has not retired."""
+        """Returns whether each of `rows` has arrived, and has not retired."""
         return (self._arrival[rows] <= self.now) & (self.now < self._retirement[rows])
 
     def schedule(self, rows: ArrayLike, arrival: ArrayLike, retirement: ArrayLike = NEVER) -> None:
-        """Adds distinct rows, or changes them. Those that exist by now go first, as new ones do."""
+        """Adds rows, or changes them. Those that exist by now go first, as new ones do.
+
+        Args:
+            rows: Distinct row numbers.
+            arrival: For each, the time from which it exists.
+            retirement: For each, the time at which it ceases to exist.
+        """
         rows = np.asarray(rows, np.int64)
         if rows.min(initial=0) < 0:
             raise ValueError("rows are numbered from 0")
@@ -80,7 +86,7 @@ class Pool:
         self._plan(rows)
 
     def advance(self, now: int) -> None:
-        """Lets rows arrive and retire. Time never goes back."""
+        """Lets rows arrive and retire, up to the time `now`. Time never goes back."""
         self.now = max(self.now, now)
         due = np.searchsorted(self._times, self.now, side="right")
         if due:
@@ -88,7 +94,7 @@ class Pool:
             self._times, self._planned = self._times[due:], self._planned[due:]
 
     def turn(self, now: int, size: int) -> Turn:
-        """Up to `size` rows, for a step at the time `now`."""
+        """Returns up to `size` rows, for a step at the time `now`."""
         self.advance(now)
         most = size - size // 4
         new, self._queue = self._queue[:most], self._queue[most:]
@@ -104,6 +110,7 @@ class Pool:
         return {"cursor": cursor, "queue": self._queue, "retired": self._retired}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Goes on from the `state` that `get_state` returned."""
         self.now, self._next = state["cursor"].tolist()
         self._queue, self._retired = state["queue"], state["retired"]
         self._plan_all()

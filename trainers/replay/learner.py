@@ -83,8 +83,7 @@ class Learner:
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(model, ...)` on the model as it is when called, without waiting for it."""
-        run = self.trainer._reading(function)
-        return lambda *rest: run(self.trainer._leaves, *rest)
+        return self.trainer.compiled(function, wait=False)
 
     def run(
         self,

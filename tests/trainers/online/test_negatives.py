@@ -84,4 +84,4 @@ def test_a_model_ranks_new_items_of_the_users_topic(tmp_path, listed):
     for each in range(4):
         best = predictor.recommend(predictor.encoding.encode_request({"user": [each]}), 3)
         assert (best.ids % 4 == each).all() and (best.ids // 4 > newest[-1] - 8).all()
-        assert (0.03 < best.outputs["scores"]).all() and (best.outputs["scores"] < 0.6).all()
+        assert (best.outputs["scores"] > 0.03).all() and (best.outputs["scores"] < 0.6).all()
