@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING
 from jmemlayer import lazy
 
 if TYPE_CHECKING:
+    from jmemlayer.serving.encoding.features import Feature as Feature
     from jmemlayer.serving.encoding.features import Tokens as Tokens
     from jmemlayer.trainers.config import Settings as Settings
     from jmemlayer.trainers.data.schema import Schema as Schema
     from jmemlayer.trainers.online.interface import ModelError as ModelError
     from jmemlayer.trainers.online.model import HALF_LIVES as HALF_LIVES
+    from jmemlayer.trainers.online.model import OPTIONAL as OPTIONAL
     from jmemlayer.trainers.online.model import Activity as Activity
     from jmemlayer.trainers.online.model import Model as Model
     from jmemlayer.trainers.online.model import Setup as Setup

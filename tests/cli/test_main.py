@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from jmemlayer.cli.main import app
+from support import baselines
 
 pytestmark = pytest.mark.optimized
 
@@ -85,6 +86,10 @@ def test_kuairand_beats_logistic_regression(tmp_path, monkeypatch):
     )
     assert result.exit_code == 0
     metrics = json.loads((tmp_path / "metrics.json").read_text())
-    assert (metrics["events"], metrics["coverage"]) == (228_329, 1)
-    assert metrics["labels"]["is_click"]["served_ne"] < 0.8654
+    assert (metrics["events"], metrics["hit_rate"]) == (228_329, 1)
+    events, items = (next(KUAIRAND.glob(start)) for start in ("log_standard*", "video_features*"))
+    columns = "user_id", "video_id", "tab", "tag", "author_id"
+    assert metrics["labels"]["is_click"]["served_ne"] < baselines.logistic_regression_ne(
+        events, "time_ms", "video_id", "is_click", columns, items
+    )
     assert abs(metrics["labels"]["is_click"]["gap_percent"]) < 0.5

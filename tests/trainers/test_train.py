@@ -16,7 +16,7 @@ from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.pairs import score_pairs
 from jmemlayer.trainers.train import train
-from support import training
+from support import baselines, training
 
 pytestmark = pytest.mark.optimized
 
@@ -81,7 +81,7 @@ def test_the_model_comes_close_to_the_truth(data, run):
     rate = click.mean()
     best = loss / -(rate * np.log(rate) + (1 - rate) * np.log(1 - rate))
     metrics = json.loads((run / "metrics.json").read_text())
-    assert (metrics["events"], metrics["coverage"], metrics["hit_rate"]) == (10_000, 1, 1)
+    assert (metrics["events"], metrics["hit_rate"]) == (10_000, 1)
     # Scoring a batch after learning from it would beat the truth.
     assert best < metrics["labels"]["click"]["served_ne"] < 1.06 * best
 
@@ -153,8 +153,9 @@ def test_served_figures_are_those_of_the_artifact(data, tmp_path):
 def test_a_cache_that_is_too_small_is_reported(data, tmp_path):
     data = dataclasses.replace(data, users=None)
     result = train(data, dataclasses.replace(SETTINGS, capacity=64), tmp_path, devices=1)
-    assert result.metrics["coverage"] == 1
     assert result.metrics["hit_rate"] < 0.5
+    # A miss still has its user, its context and its author. A fixed score would give 1.
+    assert result.metrics["labels"]["click"]["served_ne"] < 0.85
     (note,) = result.notes
     assert "too small" in note
     assert "--capacity 24000, the default for 12,000 items" in note
@@ -173,5 +174,8 @@ def test_polis_beats_logistic_regression(tmp_path):
         items=folder / "comments.csv.gz",
     )
     vote = train(data, Settings(), tmp_path, devices=1).metrics["labels"]["vote"]
-    assert vote["served_ne"] < 0.8661
+    columns = "voter-id", "comment-id", "author-id"
+    assert vote["served_ne"] < baselines.logistic_regression_ne(
+        data.events, "timestamp", "comment-id", "vote", columns, data.items
+    )
     assert abs(vote["gap_percent"]) < 0.5

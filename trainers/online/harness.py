@@ -209,6 +209,9 @@ class Harness:
             return self._ranking_loss(model, batch, user)
         cached = self.cache(model, "item", batch.items, size)
         item = self._side(model, "item", inputs, cached, batch.mask, seen.item)
+        item = item._replace(columns=self._columns("item", batch.items.tokens, size))
+        if batch.users:
+            user = user._replace(columns=self._columns("user", batch.users.tokens, size))
         with explaining(f"{self.name}.loss"):
             result = model.loss(user, item, batch.labels.astype(jnp.float32), key)
         meaning = "It returns (the loss of each event, the logits); do not sum over events."
@@ -296,11 +299,14 @@ class Harness:
 
         return jax.eval_shape(width, state).shape[1]
 
-    def _tower(self, model: Model, role: Role, tokens: Tokens) -> Array:
+    def _columns(self, role: Role, tokens: Tokens, rows: int | None = None) -> dict[str, Tokens]:
+        """The first `rows` of a tower's input, by column."""
         features = self.schema.item_features if role == "item" else self.schema.user_features
         features = features or (Feature(self.schema.encoding.item),)
-        columns = tower_columns(features, jax.tree.map(jnp.asarray, tokens))
-        method = f"embed_{role}s"
+        return tower_columns(features, jax.tree.map(lambda x: jnp.asarray(x)[:rows], tokens))
+
+    def _tower(self, model: Model, role: Role, tokens: Tokens) -> Array:
+        columns, method = self._columns(role, tokens), f"embed_{role}s"
         with explaining(f"{self.name}.{method}", f"Its features are {list(columns)}."):
             rows = getattr(model, method)(columns)
         shape = len(tokens["weights"]), self.settings.dim

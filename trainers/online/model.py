@@ -18,6 +18,9 @@ from jmemlayer.trainers.data.schema import Schema
 # In seconds: ten minutes, two hours, a day, two weeks, and forever.
 HALF_LIVES = (600, 7200, 86_400, 14 * 86_400, math.inf)
 
+# Marks a variable that older checkpoints may lack, as in `nnx.Param(value, tag=OPTIONAL)`. A run
+# that resumes from one of those has zeros in it.
+OPTIONAL = "optional"
 _HASHING_TRICK: dict[str, Any] = {"fallback": "home", "max_probe": 1, "eviction": None}
 
 
@@ -103,6 +106,7 @@ class Side(NamedTuple):
     cached: Mapping[str, Tokens] = {}  # An item's token of each of `schema.crossed`, `[n, 1]`.
     # A user's recent items, newest first: their IDs and each of `schema.crossed`, by column.
     history: Mapping[str, Tokens] = {}
+    columns: Mapping[str, Tokens] = {}  # Only in `loss`: what the tower was given for these rows.
 
 
 class Model(nnx.Module):

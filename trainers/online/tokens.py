@@ -1,5 +1,6 @@
 """Helpers with which a model turns columns of tokens into rows."""
 
+import itertools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -13,6 +14,7 @@ from jmemlayer.serving.encoding.features import Feature, Tokens
 from jmemlayer.serving.id_rules import hash_text
 
 _SHORT = 4  # Columns of up to this many tokens share one lookup.
+_FIXED_SHARE, _LEARNED_SHARE = 0.15, 3.0  # Of the two parts of a vector's row.
 
 
 def embed_columns(embedding: jml.HashEmbedding, columns: Iterable[Tokens]) -> Array:
@@ -30,18 +32,18 @@ def embed_columns(embedding: jml.HashEmbedding, columns: Iterable[Tokens]) -> Ar
         `[n, columns, dim]`.
     """
     listed = list(columns)
-    short = [c for c in listed if "values" not in c and c["weights"].shape[1] <= _SHORT]
-    shared = iter(_look_up_together(embedding, short) if short else ())
-
-    def embed(column: Tokens) -> Array:
+    lengths = [math.inf if "values" in c else c["weights"].shape[1] for c in listed]
+    order = np.argsort(lengths, kind="stable")
+    short = [listed[place] for place in order if lengths[place] <= _SHORT]
+    parts = [_look_up_together(embedding, short)] if short else []
+    for column in (listed[place] for place in order[len(short) :]):
         ids, weights = column["ids"], column["weights"]
         if "values" in column:
-            return _project(embedding, column)
-        if weights.shape[1] <= _SHORT:
-            return next(shared)
-        return embedding(ids, weights > 0, weights=weights, pooling="sum")
-
-    return jnp.stack([embed(column) for column in listed], axis=1)
+            parts.append(_project(embedding, column)[:, None])
+        else:
+            parts.append(embedding(ids, weights > 0, weights=weights, pooling="sum")[:, None])
+    rows, places = jnp.concatenate(parts, axis=1), np.argsort(order)
+    return rows if (np.diff(places) > 0).all() else rows[:, places]
 
 
 def as_item_ids(feature: Feature, tokens: Tokens) -> Tokens:
@@ -76,19 +78,28 @@ def id_tokens(role: str, ids: jml.Int64, weights: Any) -> Tokens:
     }
 
 
-def _look_up_together(embedding: jml.HashEmbedding, columns: list[Tokens]) -> list[Array]:
+def _look_up_together(embedding: jml.HashEmbedding, columns: list[Tokens]) -> Array:
+    """Each column's weighted sum. Those of one width are summed at once, which compiles quickly."""
+    widths = [column["weights"].shape[1] for column in columns]
     ids = jml.concatenate([column["ids"] for column in columns], axis=1)
     weights = jnp.concatenate([column["weights"] for column in columns], axis=1)
-    rows = embedding(ids, weights > 0, weights=weights)
-    ends = np.cumsum([column["weights"].shape[1] for column in columns])
-    return [part.sum(axis=1) for part in jnp.split(rows, ends[:-1], axis=1)]
+    rows, sums = embedding(ids, weights > 0, weights=weights), []
+    for width, same in itertools.groupby(widths):
+        count = len(list(same))
+        part, rows = jnp.split(rows, [count * width], axis=1)
+        sums.append(part.reshape(part.shape[0], count, width, part.shape[2]).sum(axis=2))
+    return jnp.concatenate(sums, axis=1)
 
 
 def _project(embedding: jml.HashEmbedding, column: Mapping[str, Any]) -> Array:
-    """The matrix is looked up once for the batch, under IDs made from the column's one token."""
-    values, weights = column["values"], column["weights"]
-    width = values.shape[1]
+    """A vector's row. The matrix is looked up once, under IDs made from the column's one token."""
+    values, weights = jnp.asarray(column["values"]), column["weights"]
+    (size, length), dim = values.shape, embedding.spec.dim
     token = jnp.where(weights[..., None] > 0, column["ids"].words, 0).max(axis=(0, 1))
-    elements = jml.int64(np.arange(1, width + 1) * hash_text("vector element"))
-    matrix = embedding(jml.Int64(token ^ elements.words), jnp.full(width, weights.any()))
-    return (values @ matrix) * (weights / math.sqrt(width))
+    elements = jml.int64(np.arange(1, length + 1) * hash_text("vector element"))
+    matrix = embedding(jml.Int64(token ^ elements.words), jnp.full(length, weights.any()))
+    # A fixed part, which folds the vector onto the row, tells vectors apart from the first step.
+    padded = jnp.pad(values, ((0, 0), (0, -length % dim)))
+    folded = padded.reshape(size, -(-length // dim), dim).sum(axis=1) * math.sqrt(dim / length)
+    # The elements of a long vector tend to move together, so 1 / sqrt(length) would be too much.
+    return (_FIXED_SHARE * folded + _LEARNED_SHARE * length**-0.75 * (values @ matrix)) * weights

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 
 from jmemlayer.kernels.quantization import quantize_rows
 from jmemlayer.layers.table_layer import table_layers
@@ -13,6 +14,7 @@ from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.errors import InputError
 from jmemlayer.trainers.online.index import INDEX, Layout
+from jmemlayer.trainers.online.model import OPTIONAL
 from jmemlayer.trainers.online.steps import Trainer
 
 _GATHERED = "gathered"  # Only a live trainer has these, and it can do without.
@@ -44,6 +46,7 @@ def restore(trainer: Trainer, origin: Origin) -> None:
     """Takes the whole state, onto the trainer's devices. Tables get their earlier capacities."""
     origin = _with_int8_caches(trainer, origin)
     trainer.reshape_tables(_geometries(origin))
+    origin = _with_optional_variables(trainer, origin)
     known = named(trainer.state).keys()
     gone = [name for name in origin.shapes if name not in known and not name.startswith(_OPTIONAL)]
     if differing := _differing(trainer, origin) + gone:
@@ -58,6 +61,7 @@ def hand_down(trainer: Trainer, origin: Origin) -> list[str]:
     """`restore` for a model that may have other columns. Returns notes on what starts afresh."""
     origin = _with_int8_caches(trainer, origin)
     trainer.reshape_tables(_geometries(origin))
+    origin = _with_optional_variables(trainer, origin)
     fresh = _differing(trainer, origin)
     for path in origin.geometries:
         if any(name.startswith(_arrays_of(path)) for name in fresh):
@@ -106,6 +110,23 @@ def _with_int8_caches(trainer: Trainer, origin: Origin) -> Origin:
         return arrays
 
     shapes = {scales: origin.shapes[rows][:1] for rows, scales in scales_of.items()}
+    return origin._replace(shapes={**origin.shapes, **shapes}, read=read)
+
+
+def _with_optional_variables(trainer: Trainer, origin: Origin) -> Origin:
+    """Supplies zeros for the variables tagged `OPTIONAL` that the origin lacks."""
+    tagged = named({"model": nnx.state(trainer.model, OPTIONAL)})
+    made = {name: jnp.zeros_like(x) for name, x in tagged.items() if name not in origin.shapes}
+    if made.keys() & named({"model": nnx.state(trainer.model, nnx.Param)}).keys():
+        # The optimizer's state has a part for each parameter, so it starts again.
+        arrays = named(trainer.state).items()
+        made |= {n: x for n, x in arrays if n.startswith(("optimizer", _GATHERED))}
+
+    def read(wanted: Mapping[str, jax.ShapeDtypeStruct]) -> Mapping[str, jax.Array]:
+        stored = origin.read({name: x for name, x in wanted.items() if name not in made})
+        return {**stored, **{name: made[name] for name in wanted if name in made}}
+
+    shapes = {name: array.shape for name, array in made.items()}
     return origin._replace(shapes={**origin.shapes, **shapes}, read=read)
 
 

@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 from jax import Array, lax
 
-from jmemlayer.trainers import Schema
+from jmemlayer.trainers import OPTIONAL, Schema
 
 HIDDEN = 64
 _ITEM_SPREAD = 0.2  # About the size of the elements of an item's vector.
+# The weights of the terms of `miss_loss`.
+_MISS_LOGITS, _MISS_VECTOR, _OMITTED = 0.5, 0.025, 0.0015
 
 
 class Embedded(NamedTuple):
@@ -20,19 +23,6 @@ class Embedded(NamedTuple):
     identity: Array  # [n, width], the ID's embedding
     features: Array  # [n, columns, width], context or always-on
     known: Array  # bool[n, 1 + columns]: the ID, then each feature
-
-    def keeping(self, kept: Array) -> Embedded:
-        """This side with all but the `kept` parts of `known` unknown."""
-        return Embedded(
-            self.cached * kept[:, :1],
-            self.identity * kept[:, :1],
-            self.features * kept[:, 1:, None],
-            self.known & kept,
-        )
-
-
-class StandIn(nnx.Param):
-    """A parameter that affects a score only where something is unknown."""
 
 
 class Head(nnx.Module):
@@ -46,12 +36,18 @@ class Head(nnx.Module):
         encoding, rates = schema.encoding, np.array(schema.rates)
         labels = len(encoding.labels)
         self.bias = nnx.Param(jnp.asarray(np.log(rates / (1 - rates)), jnp.float32))
-        # A row for each part of a side that is unknown.
-        self.unknown_user = StandIn(jnp.zeros((1 + len(encoding.context), labels + dim), "f4"))
-        self.unknown_item = StandIn(jnp.zeros((1 + len(encoding.always_on), labels + dim), "f4"))
-        # Always-on embeddings share their work with the cached row, and take it over on a miss.
-        gains = jnp.zeros((len(encoding.always_on), labels + dim), "f4")
-        self.miss_gain = StandIn(gains) if encoding.always_on else None
+        # A row stands in for each part of a side that is unknown.
+        self.unknown_user = nnx.Param(jnp.zeros((1 + len(encoding.context), labels + dim), "f4"))
+        self.unknown_item = nnx.Param(jnp.zeros((1 + len(encoding.always_on), labels + dim), "f4"))
+        self.miss_gain = self.misses_only = None
+        if encoding.always_on:
+            # On a miss, an always-on column may need to count for more.
+            self.miss_gain = nnx.data(nnx.Param(jnp.zeros_like(self.unknown_item[1:])))
+            # A column that the tower has too would be learned twice, with twice the noise. So it
+            # counts only on a miss, if there are labels from which `miss_loss` can teach it.
+            repeated = [f.name in schema.item_served for f in encoding.always_on]
+            flags = jnp.array(repeated) & (not schema.positives_only)
+            self.misses_only = nnx.data(nnx.Variable(flags, tag=OPTIONAL))
         self.cached_logits = nnx.Param(jnp.zeros((2, dim, labels), jnp.float32))
         self.dot = nnx.Param(jnp.ones((dim, labels), jnp.float32))
         self.user = nnx.Linear(dim, HIDDEN, rngs=rngs)
@@ -60,17 +56,36 @@ class Head(nnx.Module):
 
     def __call__(self, user: Embedded, item: Embedded) -> Array:
         """Logits `[n, labels]`. The user side may have one row, and is then computed once."""
-        user_logits, u = self._fuse(user, self.unknown_user[...], self.cached_logits[0])
-        if self.miss_gain is not None:
-            gain = 1 + self.miss_gain[...] * ~item.known[:, :1, None]
-            item = item._replace(features=item.features * gain)
-        item_logits, v = self._fuse(item, self.unknown_item[...], self.cached_logits[1])
+        (user_logits, u), (item_logits, v) = self._user(user), self._item(item)
         deep = self.output(nnx.relu(self.user(u) + self.item(v)))
         return self.bias[...] + user_logits + item_logits + (u * v) @ self.dot[...] + deep
 
+    def miss_loss(self, user: Embedded, item: Embedded, logits: Array, labels: Array) -> Array:
+        """Prepares for what training never meets: a cache miss, or a request that omits a column.
+
+        The row that each item would have on a miss learns to imitate the row that it has, and each
+        stand-in learns the mean of its column. Nothing that a hit's score depends on is trained.
+
+        Returns:
+            The loss of each event, `[n]`.
+        """
+        count, found = self.bias.shape[0], item.known[:, 0]
+        hit = lax.stop_gradient(jnp.hstack(self._item(item)))
+        parts = _or_stand_ins(item, self.unknown_item[...])
+        if self.misses_only is not None:
+            parts = jnp.where(self.misses_only[...][:, None], parts, lax.stop_gradient(parts))
+        change = self._on_miss(item, parts) - hit
+        missed = lax.stop_gradient(logits) + change[:, :count]
+        loss = _MISS_LOGITS * optax.sigmoid_binary_cross_entropy(missed, labels).sum(axis=1)
+        loss = found * (loss + _MISS_VECTOR * jnp.square(change[:, count:]).sum(axis=1))
+        for side, stand_ins in ((user, self.unknown_user), (item, self.unknown_item)):
+            distances = jnp.square(lax.stop_gradient(side.features) - stand_ins[1:]).sum(axis=2)
+            loss += _OMITTED * (distances * side.known[:, 1:]).sum(axis=1)
+        return loss
+
     def search_vectors(self, item: Embedded) -> Array:
         """An item's logits for a user who has no taste, and then its vector."""
-        logits, v = self._fuse(item, self.unknown_item[...], self.cached_logits[1])
+        logits, v = self._item(item)
         deep = self.output(nnx.relu(self.user(jnp.zeros_like(v[:1])) + self.item(v)))
         return jnp.hstack([logits + deep, v])
 
@@ -79,7 +94,7 @@ class Head(nnx.Module):
 
         It is exact but for the MLP, in which a unit counts by how likely an item is to find it on.
         """
-        _, u = self._fuse(user, self.unknown_user[...], self.cached_logits[0])
+        _, u = self._user(user)
         weights = self.item.kernel[...]
         spread = _ITEM_SPREAD * jnp.linalg.norm(weights, axis=0) + 1e-6
         on, on_anyway = (nnx.sigmoid(self.user(x) / spread) for x in (u, jnp.zeros_like(u)))
@@ -87,11 +102,29 @@ class Head(nnx.Module):
         taste = u[:, None] * self.dot[...].T + deep
         return jnp.concatenate([jnp.eye(self.bias.shape[0])[None], taste], axis=-1)
 
-    def frozen_but_for_stand_ins(self) -> Head:
-        graph, stand_ins, *others = nnx.split(self, StandIn, ...)
-        return nnx.merge(graph, stand_ins, *lax.stop_gradient(others))
+    def _user(self, user: Embedded) -> tuple[Array, Array]:
+        stand_ins = self.unknown_user[...]
+        rows = jnp.where(user.known[:, :1], user.identity, stand_ins[0])
+        return self._with_cached(rows + _or_stand_ins(user, stand_ins).sum(axis=1), user, 0)
 
-    def _fuse(self, side: Embedded, unknown: Array, cached_logits: Array) -> tuple[Array, Array]:
-        rows = side.identity + side.features.sum(axis=1) + (~side.known).astype("f4") @ unknown
+    def _item(self, item: Embedded) -> tuple[Array, Array]:
+        parts = used = _or_stand_ins(item, self.unknown_item[...])
+        if self.misses_only is not None:
+            used = jnp.where(self.misses_only[...][:, None], 0, parts)
+        on_hit = item.identity + used.sum(axis=1)
+        rows = jnp.where(item.known[:, :1], on_hit, self._on_miss(item, parts))
+        return self._with_cached(rows, item, 1)
+
+    def _on_miss(self, item: Embedded, parts: Array) -> Array:
+        if self.miss_gain is not None:
+            parts *= 1 + self.miss_gain[...] * item.known[:, 1:, None]
+        return self.unknown_item[0] + parts.sum(axis=1)
+
+    def _with_cached(self, rows: Array, side: Embedded, number: int) -> tuple[Array, Array]:
+        """A side's logits and its vector."""
         logits, vector = jnp.split(rows, [self.bias.shape[0]], axis=1)
-        return logits + side.cached @ cached_logits, vector + side.cached
+        return logits + side.cached @ self.cached_logits[number], vector + side.cached
+
+
+def _or_stand_ins(side: Embedded, stand_ins: Array) -> Array:
+    return jnp.where(side.known[:, 1:, None], side.features, stand_ins[1:])

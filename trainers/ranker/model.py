@@ -2,106 +2,103 @@
 
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
-import jmemlayer as jml
 from jmemlayer.trainers import Model, Setup, Side, Tokens, embed_columns
-from jmemlayer.trainers.ranker.head import HIDDEN, Embedded, Head
+from jmemlayer.trainers.ranker.damping import Volume, damped
+from jmemlayer.trainers.ranker.head import Embedded, Head
+from jmemlayer.trainers.ranker.screening import Screen
 from jmemlayer.trainers.ranker.signals import Signals
-
-_HIDDEN_SHARE = 0.3
-_MISS_LOSS_WEIGHT = 0.1
-
-
-class Tower(nnx.Module):
-    """Pooled feature embeddings through a residual MLP."""
-
-    def __init__(self, dim: int, rngs: nnx.Rngs) -> None:
-        self.hidden = nnx.Linear(dim, HIDDEN, rngs=rngs)
-        self.output = nnx.Linear(HIDDEN, dim, kernel_init=nnx.initializers.zeros, rngs=rngs)
-
-    def __call__(self, embedding: jml.HashEmbedding, features: Mapping[str, Tokens]) -> Array:
-        ids = jml.concatenate([column["ids"] for column in features.values()], axis=1)
-        weights = jnp.concatenate([column["weights"] for column in features.values()], axis=1)
-        columns = jnp.maximum(weights.sum(axis=1, keepdims=True), 1)
-        pooled = embedding(ids, weights > 0, weights=weights, pooling="sum") / jnp.sqrt(columns)
-        return pooled + self.output(nnx.relu(self.hidden(pooled)))
+from jmemlayer.trainers.ranker.tower import Tower, are_known, texts_among, with_words_weighed
 
 
 class Ranker(Model):
     """Scores a user and an item for each label.
 
-    The item side is the cached tower output, an ID embedding that a miss turns off, and always-on
-    embeddings. The user side mirrors it, with context in place of always-on columns.
+    An item is described by its tower's cached output, an embedding of its ID that a cache miss
+    turns off, and embeddings of its always-on columns. A user is described in the same way, with
+    context in place of always-on columns.
     """
 
     def __init__(self, setup: Setup, rngs: nnx.Rngs) -> None:
-        schema, dim = setup.schema, setup.settings.dim
-        self.embeddings = setup.embedding(len(schema.encoding.labels) + dim, used_by="logits")
+        schema, encoding, dim = setup.schema, setup.schema.encoding, setup.settings.dim
+        labelled = not schema.positives_only  # Without labels, `loss` is never called.
+        self.embeddings = setup.embedding(len(encoding.labels) + dim, used_by="logits")
         self.tower_embeddings = setup.embedding(dim, used_by="towers")
-        self.item_tower = Tower(dim, rngs)
-        if schema.user_features:
-            self.user_tower = Tower(dim, rngs)
-        self.head = Head(dim, schema, rngs)
-        self.signals = (
-            Signals(dim, schema, rngs) if schema.history or schema.encoding.time else None
+        self.item_tower = Tower(dim, schema.item_features, labelled, rngs)
+        self.user_tower = (
+            Tower(dim, schema.user_features, labelled, rngs) if schema.user_features else None
         )
+        self.head = Head(dim, schema, rngs)
+        self.signals = Signals(dim, schema, rngs) if schema.history or encoding.time else None
+        self.context = Screen(encoding.context, labelled)
+        self.always_on = Screen(encoding.always_on, labelled)
+        self._texts = texts_among(encoding.features)
+        # An ID's row holds logits and then a vector, and each part has a volume. A user's vector is
+        # turned down only if another can replace it, since no taste can be learned without one.
+        self.user_id, self.item_id = Volume((2,)), Volume((2,))
+        self._parts = len(encoding.labels), dim
+        of_users = *encoding.context, *schema.user_features
+        self._users_have_vectors = any(feature.kind == "vector" for feature in of_users)
 
     def embed_items(self, features: Mapping[str, Tokens]) -> Array:
         return self.item_tower(self.tower_embeddings, features)
 
     def embed_users(self, features: Mapping[str, Tokens]) -> Array:
+        assert self.user_tower is not None
         return self.user_tower(self.tower_embeddings, features)
 
     def logits(self, user: Side, item: Side) -> Array:
-        added, item = self._signals(user, item)
-        return self.head(*self._embedded(user, item)) + added
+        added, rows = self._signals(user, item)
+        return self.head(self._user(user), self._item(item)._replace(cached=rows)) + added
 
     def search_vectors(self, item: Side) -> Array:
-        added, item = self._signals(None, item)
-        return (
-            self.head.search_vectors(self._embed(item, item.id)).at[:, : added.shape[1]].add(added)
-        )
+        added, rows = self._signals(None, item)
+        vectors = self.head.search_vectors(self._item(item)._replace(cached=rows))
+        return vectors.at[:, : added.shape[1]].add(added)
 
     def search_queries(self, user: Side) -> Array:
-        return self.head.search_queries(self._embed(user, user.id))
+        return self.head.search_queries(self._user(user))
 
     def loss(self, user: Side, item: Side, labels: Array, key: Array) -> tuple[Array, Array]:
-        """Training never meets a cache miss, nor a request that leaves a column out.
+        """The log loss, plus the loss for misses. It also gives the screens their evidence."""
+        added, rows = self._signals(user, item)
+        of_user, of_item = self._user(user), self._item(item)
+        logits = self.head(of_user, of_item._replace(cached=rows)) + added
+        losses = optax.sigmoid_binary_cross_entropy(logits, labels).sum(axis=1)
+        losses += self.head.miss_loss(of_user, of_item, logits, labels)
 
-        A second loss scores each event as one of those. It trains only the head's stand-ins, so
-        hits pay nothing for it.
-        """
-        added, item = self._signals(user, item)
-        sides = self._embedded(user, item)
-        logits = self.head(*sides) + added
-        miss_logits = self.head.frozen_but_for_stand_ins()(*lax.stop_gradient(_miss(*sides, key)))
-        miss_logits += lax.stop_gradient(added)
-        hit, miss = (optax.sigmoid_binary_cross_entropy(z, labels) for z in (logits, miss_logits))
-        return (hit + _MISS_LOSS_WEIGHT * miss).sum(axis=1), logits
+        errors = (labels - nnx.sigmoid(logits)) * item.id["weights"]  # Padding has no weight.
+        self.context.observe(user.features, user.id, item.id, errors)
+        self.always_on.observe(item.features, item.id, user.id, errors)
+        self.item_tower.screen.observe(item.columns, item.id, user.id, errors)
+        if self.user_tower is not None:
+            self.user_tower.screen.observe(user.columns, user.id, item.id, errors)
+        return losses, logits
 
-    def _signals(self, user: Side | None, item: Side) -> tuple[Array, Side]:
+    def _signals(self, user: Side | None, item: Side) -> tuple[Array, Array]:
+        """Logits to add, and the item's rows with its activity mixed in."""
         if self.signals is None:
-            return jnp.zeros_like(self.head.bias[...])[None], item
-        return self.signals(user, item)
+            return jnp.zeros_like(self.head.bias[...])[None], item.rows
+        added, item = self.signals(user, item)
+        return added, item.rows
 
-    def _embedded(self, user: Side, item: Side) -> tuple[Embedded, Embedded]:
+    def _user(self, user: Side) -> Embedded:
+        volumes = jnp.where(np.array([True, self._users_have_vectors]), self.user_id(), 1)
+        return self._embed(user, user.id, volumes, self.context)
+
+    def _item(self, item: Side) -> Embedded:
         if_found: Tokens = {**item.id, "weights": item.id["weights"] * item.found[:, None]}
-        return self._embed(user, user.id), self._embed(item, if_found)
+        return self._embed(item, if_found, self.item_id(), self.always_on)
 
-    def _embed(self, side: Side, identity: Tokens) -> Embedded:
-        columns = [identity, *side.features.values()]
-        rows = embed_columns(self.embeddings, columns)
-        known = jnp.stack([column["weights"].any(axis=1) for column in columns], axis=1)
-        return Embedded(side.rows, rows[:, 0], rows[:, 1:], known)
-
-
-def _miss(user: Embedded, item: Embedded, key: Array) -> tuple[Embedded, Embedded]:
-    """The sides with the item's ID hidden, and each other part at random."""
-    rows, parts = user.known.shape
-    kept = jax.random.bernoulli(key, 1 - _HIDDEN_SHARE, (rows, parts + item.known.shape[1]))
-    return user.keeping(kept[:, :parts]), item.keeping(kept[:, parts:].at[:, 0].set(False))
+    def _embed(self, side: Side, identity: Tokens, volumes: Array, screen: Screen) -> Embedded:
+        columns = [identity, *with_words_weighed(side.features, self._texts)]
+        rows, features = jnp.split(embed_columns(self.embeddings, columns), [1], axis=1)
+        factors = volumes[np.repeat([0, 1], self._parts)]
+        return Embedded(
+            side.rows, damped(rows[:, 0], factors), screen(features), are_known(columns)
+        )

@@ -8,8 +8,7 @@ from flax import nnx
 from jax import Array
 
 import jmemlayer as jml
-from jmemlayer.serving.encoding.features import Feature
-from jmemlayer.trainers import HALF_LIVES, Activity, Schema, Side, id_salt
+from jmemlayer.trainers import HALF_LIVES, Activity, Feature, Schema, Side, id_salt
 
 _HIDDEN = 64
 # A time enters as a row of ramps over its logarithm, from seconds to years. A weighted sum of

@@ -11,8 +11,7 @@ from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.schema import Capacities, Schema
 from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.online.harness import Harness, Variant
-from jmemlayer.trainers.ranker import model
-from jmemlayer.trainers.ranker.head import StandIn
+from jmemlayer.trainers.ranker import head, model
 
 ENCODING = Encoding("user", "item", always_on=(Feature("author"),), labels=("click",))
 IDS = np.arange(64)
@@ -48,10 +47,11 @@ def plain():
 
 
 def test_the_loss_for_misses_trains_nothing_that_a_hit_uses(plain, monkeypatch):
-    monkeypatch.setattr(model, "_MISS_LOSS_WEIGHT", 0)
+    monkeypatch.setattr(head.Head, "miss_loss", lambda *_: 0)
     ranker, grads = step(Variant(int8=False))
+    for_misses = nnx.Any(nnx.PathContains("unknown_item"), nnx.PathContains("miss_gain"))
     (ours, rest), (without, rest_without) = (
-        nnx.split_state(g, StandIn, ...) for g in (plain[1], grads)
+        nnx.split_state(g, for_misses, ...) for g in (plain[1], grads)
     )
     assert all(np.any(g) for g in jax.tree.leaves(ours))
     assert not any(np.any(g) for g in jax.tree.leaves(without))
