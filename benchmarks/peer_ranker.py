@@ -1,5 +1,7 @@
 """The reference ranker's training step in PyTorch, from the weights of a trained one."""
 
+import functools
+
 import numpy as np
 import peers
 import torch
@@ -86,38 +88,48 @@ class Ranker:
         weights, labels, known = self.weights, batch["labels"], batch["known"]
         pooled = self.tower_embeddings.pooled(*batch["tower"]) / batch["tower_columns"].sqrt()
         hidden = linear(weights, "item_tower.hidden", pooled).relu()
-        rows = pooled + linear(weights, "item_tower.output", hidden)
+        rows = pooled + volume(weights, "item_tower.volume") * linear(
+            weights, "item_tower.output", hidden
+        )
         parts = self.embeddings.pooled(*batch["columns"]).unflatten(0, (-1, len(labels)))
-        parts, cached = parts.transpose(0, 1), rows[: len(labels)]
-        logits = self.head(weights, parts, known, cached)
-
-        kept = torch.rand(known.shape) > 0.3
-        kept[:, self.user_columns] = False
-        stand_ins = "head.unknown", "head.miss_gain"
-        frozen = {k: v if k.startswith(stand_ins) else v.detach() for k, v in weights.items()}
-        missed = self.head(frozen, parts.detach() * kept[..., None], known & kept, None)
-
-        log_loss = functional.binary_cross_entropy_with_logits
-        loss = log_loss(logits, labels, reduction="sum")
-        loss += 0.1 * log_loss(missed, labels, reduction="sum")
+        logits, loss = self.head(parts.transpose(0, 1), known, rows[: len(labels)], labels)
         self.adam.zero_grad()
         (loss + self.memory.writeback_loss(batch["items"], rows)).backward()
         self.adam.step()
         return logits.detach()
 
-    def head(self, weights, parts, known, cached):
-        split, labels = self.user_columns, len(weights["head.bias"])
-        unknown = (~known).float()
-        gain = 1 + weights["head.miss_gain"] * unknown[:, split, None, None]
-        user = parts[:, :split].sum(1) + unknown[:, :split] @ weights["head.unknown_user"]
-        item = parts[:, split] + (parts[:, split + 1 :] * gain).sum(1)
-        item = item + unknown[:, split:] @ weights["head.unknown_item"]
-        logits, u, v = user[:, :labels] + item[:, :labels], user[:, labels:], item[:, labels:]
-        if cached is not None:
-            logits, v = logits + cached @ weights["head.cached_logits"][1], v + cached
+    def head(self, parts, known, cached, labels):
+        """The logits and the loss, for always-on columns that the tower has too."""
+        weights, split, count = self.weights, self.user_columns, labels.shape[1]
+        stand_ins = torch.cat([weights["head.unknown_user"], weights["head.unknown_item"]])
+        parts = torch.where(known[..., None], parts, stand_ins)
+        sizes = torch.tensor([count, cached.shape[1]])
+        of_user = torch.stack([volume(weights, "user_id")[0], torch.tensor(1.0)])
+        user = damped(parts[:, 0], of_user.repeat_interleave(sizes)) + parts[:, 1:split].sum(1)
+        item = damped(parts[:, split], volume(weights, "item_id").repeat_interleave(sizes))
+        item = item + torch.cat([cached @ weights["head.cached_logits"][1], cached], dim=1)
+        u, v = user[:, count:], item[:, count:]
         hidden = (linear(weights, "head.user", u) + v @ weights["head.item.kernel"]).relu()
-        logits = logits + linear(weights, "head.output", hidden)
-        return logits + weights["head.bias"] + (u * v) @ weights["head.dot"]
+        logits = user[:, :count] + item[:, :count] + linear(weights, "head.output", hidden)
+        logits = logits + weights["head.bias"] + (u * v) @ weights["head.dot"]
+
+        gains = 1 + weights["head.miss_gain"] * known[:, split + 1 :, None]
+        change = stand_ins[split] + (parts[:, split + 1 :] * gains).sum(1) - item.detach()
+        is_column = torch.ones(len(stand_ins))
+        is_column[[0, split]] = 0
+        distances = (parts.detach() - stand_ins).square().sum(2) * known * is_column
+        log_loss = functools.partial(functional.binary_cross_entropy_with_logits, reduction="sum")
+        missed = log_loss(logits.detach() + change[:, :count], labels)
+        for_misses = 0.5 * missed + 0.025 * change[:, count:].square().sum()
+        return logits, log_loss(logits, labels) + for_misses + 0.0015 * distances.sum()
+
+
+def volume(weights, name):
+    return 1 + (10 * weights[f"{name}.level"]).tanh()
+
+
+def damped(rows, factors):
+    return rows.detach() * factors + (rows - rows.detach())
 
 
 def linear(weights, name, x):

@@ -1,7 +1,10 @@
 """The reference ranker's training step beside the same model on TorchRec and FBGEMM.
 
-Ours also scores each batch as it would be served, which the peers are spared.
+Ours also scores each batch as it would be served, which the peers are spared. Neither side has
+items' ages or users' histories.
 """
+
+import dataclasses
 
 import jax
 import numpy as np
@@ -19,9 +22,9 @@ import peer_ranker
 @pytest.fixture(scope="module", params=[256, 4096])
 def trained(request, tmp_path_factory):
     """A trainer that has seen every ID, since FBGEMM cannot add one; and whole dispatches."""
-    settings = Settings(batch_size=request.param)
+    settings = Settings(batch_size=request.param, history=0)
     feed = Feed(300_000, users=100_000, items=100_000, authors=5_000)
-    data = feed.write(tmp_path_factory.mktemp("feed"))
+    data = dataclasses.replace(feed.write(tmp_path_factory.mktemp("feed")), item_time=None)
     with training.read(data, settings) as dataset:
         trainer = training.new_trainer(dataset.schema, settings)
         dispatches = list(training.calls(dataset, settings))
