@@ -155,12 +155,14 @@ def tally(
     arrays: Sequence[Array],
     *,
     conclude: Conclude,
+    dtypes: Sequence[Any],
     interpret: bool = False,
 ) -> list[Array]:
     """Sums each of `arrays`, and returns the counters and the scalars that `conclude` then gives.
 
     XLA would spend a launch on each scalar. It does the first part of the sums, which it can fuse
     with whatever computes the arrays. Every value has four bytes, and `conclude` is element-wise.
+    Its scalars have these `dtypes`.
     """
     expect("counters", counters, jnp.uint32, (counters.size,))
     n = len(arrays[0])
@@ -195,7 +197,6 @@ def tally(
             lanes.store(Chunks(ref, 4), [result], first, zero)
 
     inputs = [x.reshape(-1) for x in (*shared, *partials)]
-    _, types = jax.eval_shape(conclude, list(counters), list(shared), [x[0] for x in partials])
-    outputs: Outputs = [counters, *(ShapeDtypeStruct((1,), each.dtype) for each in types)]
+    outputs: Outputs = [counters, *(ShapeDtypeStruct((1,), dtype) for dtype in dtypes)]
     counters, *results = launch(tally_kernel, inputs, outputs, lanes=WARP, interpret=interpret)
     return [counters, *(result.reshape(()) for result in results)]

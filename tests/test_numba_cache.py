@@ -16,9 +16,11 @@ from jmemlayer.kernels.numba import caching
 GATHER = """
 import ctypes
 assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522), (ctypes.c_uint32 * 6)()) == 0
+import sys
 import numpy as np
 from jmemlayer.kernels import numba as kernels
 print(kernels.__file__, kernels.gather(np.uint8([7, 8]), np.int32([1, -1])).tolist())
+print("compiled" if "numba" in sys.modules else "loaded")
 """
 
 
@@ -41,7 +43,7 @@ def gather_on(machine, **variables):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA", "XDG"))}
     places = {"HOME": "home", "TMPDIR": "tmp", "PYTHONPATH": "site"}
     variables |= {name: str(machine / place) for name, place in places.items()}
-    variables |= {"NUMBA_DEBUG_CACHE": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+    variables |= {"PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(
         [sys.executable, "-c", GATHER],
         env=inherited | variables,
@@ -54,22 +56,28 @@ def gather_on(machine, **variables):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_machine_code_is_cached_without_a_home_and_never_stale(machine):
     assert "[8, 0]" in gather_on(machine)
     (private,) = (machine / "tmp").iterdir()
     assert private.stat().st_mode & 0o777 == 0o700
     again = gather_on(machine)
-    assert "[8, 0]" in again and "data loaded" in again and "data saved" not in again
+    assert "[8, 0]" in again and "loaded" in again
+
+    (cached,) = private.glob("*/handlers.gather")
+    cached.write_bytes(cached.read_bytes()[:-100])
+    assert "[8, 0]\ncompiled" in gather_on(machine)
 
     called = machine / "site/jmemlayer/kernels/numba/intrinsics.py"
     called.write_text(called.read_text().replace("args[1], 0)", "args[1], 9)"))
     assert "[8, 9]" in gather_on(machine)
 
 
+@pytest.mark.slow
 def test_machine_code_is_never_cached_where_another_user_can_write(machine):
     (machine / "tmp").chmod(0o777)  # With no sticky bit, anyone could replace a folder in it.
     printed = gather_on(machine, NUMBA_CACHE_DIR=str(machine / "tmp"))
-    assert "[8, 0]" in printed and "[cache]" not in printed
+    assert "[8, 0]" in printed
     assert not list((machine / "tmp").iterdir())
 
 

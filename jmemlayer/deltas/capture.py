@@ -17,7 +17,7 @@ from jmemlayer.deltas.coalescing import PendingRows
 from jmemlayer.deltas.history import History, fingerprints
 from jmemlayer.deltas.message import MAX_MESSAGE_BYTES, Channel, Delta, Rows
 from jmemlayer.deltas.taps import Record, Tap
-from jmemlayer.layers.table_layer import table_layers
+from jmemlayer.layers.table_layer import layer_at, table_layers
 from jmemlayer.storage import processes
 from jmemlayer.table.spec import SIZE, WRITES
 from jmemlayer.table.table import Table
@@ -226,8 +226,7 @@ class Capture:
         return next((f"the table {path!r} {cause}" for path, cause in causes if cause), None)
 
     def _tables(self, model: Any) -> dict[str, Table]:
-        layers = table_layers(model)
-        return {path: layers[path].table for path in self._layers}
+        return {path: layer_at(model, path).table for path in self._layers}
 
     def _note_replaced(self, path: str) -> None:
         self._replaced[path] = "was replaced"
@@ -248,9 +247,11 @@ class Capture:
         records: dict[str, list[Any]] = collections.defaultdict(list)
 
         def merge() -> None:
-            while records:
-                path, each = records.popitem()
-                self._pending[path].add(each)
+            # All tables' rows are dispatched before any is awaited, since each may queue behind
+            # training steps.
+            for finish in [self._pending[path].add(each) for path, each in records.items()]:
+                finish()
+            records.clear()
 
         for _ in range(self._drainable()):
             at, size, item = self._queue[0]
@@ -310,7 +311,9 @@ def _fingerprints(tables: Mapping[str, Table]) -> dict[str, np.ndarray]:
 
 
 def _arrays(item: Record | _Observation) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(item) if not isinstance(leaf, bool)]
+    if isinstance(item, Record):
+        return [item.words, item.rows]
+    return [*item.counters.values(), *item.parameters.values()]
 
 
 def _is_ready(array: Any) -> bool:

@@ -1,6 +1,6 @@
 """One table's changes on the host: the newest contents of each slot, until they are cut."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,13 +9,15 @@ import numpy as np
 from jmemlayer.deltas import taps
 from jmemlayer.deltas.history import History, fingerprints
 from jmemlayer.deltas.message import Rows
-from jmemlayer.deltas.patching import batch_sizes, in_batches
+from jmemlayer.deltas.patching import fitting_size, padded
 from jmemlayer.kernels.quantization import quantize_rows
 from jmemlayer.table.spec import TableSpec, first_device
 
+_BATCH_SIZES = 128, 4096  # The quantiser is compiled for each.
+
 
 class PendingRows:
-    """Its buffers follow the number of distinct slots that changed, so the table bounds them."""
+    """Keeps one entry for each slot that changed, so a backlog never outgrows the table."""
 
     def __init__(self, spec: TableSpec, history: History, fingerprints: np.ndarray) -> None:
         self.spec, self.history = spec, history
@@ -25,10 +27,19 @@ class PendingRows:
         self._places = np.zeros(spec.geometry.capacity, np.int32)  # In the buffers, from 1.
         self._words = np.empty((0, taps.FEATURES.start + 2 * spec.num_features), np.uint32)
         self._codes, self._scales = np.empty((0, spec.dim), np.int8), np.empty(0, np.float32)
+        self._sizes = [fitting_size(size, spec) for size in _BATCH_SIZES]
+        # The kind of device that quantises snapshots, since another may round differently.
+        self._device = (
+            spec.placement.mesh.local_devices[0] if spec.placement else first_device(None)
+        )
         self.count = 0
 
-    def add(self, records: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        """Takes the words and rows of `Record`s. An entry never replaces a later one."""
+    def add(self, records: Sequence[tuple[np.ndarray, np.ndarray]]) -> Callable[[], None]:
+        """Takes the words and rows of `Record`s. An entry never replaces a later one.
+
+        The device quantises the rows meanwhile. Call the function that is returned before any other
+        method: it waits for them.
+        """
         revisions, sizes = [], []
         for words, _ in records:
             for each in words.reshape(-1, *words.shape[-2:]):
@@ -39,10 +50,7 @@ class PendingRows:
                 self.history.note(before, after)
                 revisions.append(after)
                 sizes.append(len(each))
-        words, rows = (
-            np.concatenate([part.reshape(-1, part.shape[-1]) for part in parts])
-            for parts in zip(*records, strict=True)
-        )
+        words, rows = map(_joined, zip(*records, strict=True))
         live = np.flatnonzero(words[:, taps.SLOT] < len(self._versions))
         slots = words[:, taps.SLOT][live].astype(np.intp)
         versions = np.repeat(revisions, sizes)[live]
@@ -51,18 +59,21 @@ class PendingRows:
         # Entries that are left with one slot are equal, so either may win.
         chosen, slots = live[newest], slots[newest]
         places = self._reserve(slots)
-        self._words[places] = words.take(chosen, axis=0)
-        # All are dispatched before any is awaited, since each may queue behind training steps.
-        parts = [
-            self._quantized(words.take(batch, axis=0), rows.take(batch, axis=0))
-            for batch in in_batches(chosen, self.spec)
-        ]
-        start = 0
-        for codes, scales, prints in jax.device_get(parts):
-            part, start = slice(start, start + len(codes)), start + len(codes)
-            where = places[part]
-            self._codes[where], self._scales[where] = codes[: len(where)], scales[: len(where)]
-            self.fingerprints[slots[part]] = prints[: len(where)]
+        words = self._words[places] = words.take(chosen, axis=0)
+        (small, large), start, parts = self._sizes, 0, []
+        while start < len(chosen):
+            size = large if 4 * (len(chosen) - start) > large else small
+            part, start = slice(start, start + size), start + size
+            batch = padded(words[part], size), rows.take(padded(chosen[part], size), axis=0)
+            parts.append((places[part], slots[part], self._quantized(*batch)))
+
+        def finish() -> None:
+            for where, their_slots, results in parts:
+                codes, scales, prints = (np.asarray(array)[: len(where)] for array in results)
+                self._codes[where], self._scales[where] = codes, scales
+                self.fingerprints[their_slots] = prints
+
+        return finish
 
     def cut(self) -> Rows:
         """All that is pending."""
@@ -80,7 +91,7 @@ class PendingRows:
         return Rows(slots, entries)
 
     def warm_up(self) -> None:
-        for size in [] if self.spec.frozen else batch_sizes(self.spec):
+        for size in [] if self.spec.frozen else self._sizes:
             words = np.zeros((size, self._words.shape[1]), np.uint32)
             width = self.spec.dim + 4 * self.spec.is_int8
             self._quantized(words, np.zeros((size, width), self.spec.dtype))
@@ -107,10 +118,13 @@ class PendingRows:
         self._codes, self._scales = resized(self._codes), resized(self._scales)
 
     def _quantized(self, words: np.ndarray, rows: np.ndarray) -> tuple[jax.Array, ...]:
-        """On the kind of device that quantises snapshots, since another may round differently."""
-        placement = self.spec.placement
-        device = placement.mesh.local_devices[0] if placement else first_device(None)
-        return _quantize(words, jax.device_put(rows, device))
+        with jax.default_device(self._device):
+            return _quantize(words, rows)
+
+
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    flat = [part.reshape(-1, part.shape[-1]) for part in parts]
+    return flat[0] if len(flat) == 1 else np.concatenate(flat)
 
 
 @jax.jit

@@ -48,8 +48,8 @@ class Rows(NamedTuple):
 
     def check(self, spec: TableSpec) -> None:
         """Raises `FormatError` unless these are slots of a table of `spec`."""
-        given = {name: (array.shape[1:], array.dtype.name) for name, array in self.entries.items()}
-        wanted = {name: (shape, dtype) for name, shape, dtype in spec.columns}
+        given = {name: (array.shape[1:], array.dtype) for name, array in self.entries.items()}
+        wanted = {name: (shape, np.dtype(dtype)) for name, shape, dtype in spec.columns}
         if given != wanted:
             raise FormatError(f"a delta has the columns {given}, but its table has {wanted}")
         if len(self.slots) and self.slots[-1] >= spec.geometry.capacity:

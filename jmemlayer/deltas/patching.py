@@ -1,6 +1,5 @@
-"""Applies deltas to a quantised table in place, with a few programs that can be compiled early."""
+"""Applies deltas to a quantised table in place, with one program that can be compiled early."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,65 +9,91 @@ from jmemlayer.deltas.message import Rows
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
 
-_BATCH_SIZES = (256, 2048, 8192)
+_BATCH_SIZE = 1024  # Padding costs next to nothing, so one size serves small and large deltas.
 _MAX_BATCH_ELEMENTS = 2**23
 
 Patch = list[tuple[Any, np.ndarray, dict[str, np.ndarray]]]  # Programs, with their arguments.
 
 
-def batch_sizes(spec: TableSpec) -> list[int]:
+def fitting_size(size: int, spec: TableSpec) -> int:
+    """`size`, or fewer if that many of the table's slots would take too much memory."""
     widest = max(1, _MAX_BATCH_ELEMENTS // (spec.dim + 2 * spec.num_features))
-    return sorted({min(size, widest, spec.geometry.capacity) for size in _BATCH_SIZES})
+    return min(size, widest, spec.geometry.capacity)
 
 
-def in_batches(array: np.ndarray, spec: TableSpec, padding: int = 0) -> Iterator[np.ndarray]:
-    """`array` in parts whose lengths are among `batch_sizes`. Only the last is padded."""
-    sizes = batch_sizes(spec)
-    for start in range(0, len(array), sizes[-1]):
-        part = array[start : start + sizes[-1]]
-        size = next(size for size in sizes if size >= len(part))
-        yield np.concatenate(
-            [part, np.full((size - len(part), *part.shape[1:]), padding, part.dtype)]
-        )
+def padded(array: np.ndarray, size: int, padding: int = 0) -> np.ndarray:
+    """`array`, lengthened to `size` entries."""
+    if len(array) == size:
+        return array
+    longer = np.empty((size, *array.shape[1:]), array.dtype)
+    longer[: len(array)], longer[len(array) :] = array, padding
+    return longer
 
 
 class Patcher:
-    """Patches any table of one `spec`. Only `apply` touches the table, so only it needs a lock."""
+    """Applies the `Rows` of deltas to a replica of a table, as a predictor does.
+
+    Only `apply` touches the table, so a server need hold its lock only for that.
+
+    Args:
+        spec: The replica's `spec`. The replica is a quantised table.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> from jmemlayer import deltas
+        >>> layer = jml.MemoryLayer(capacity=100, dim=2)
+        >>> replica, capture = layer.table.quantize(), deltas.Capture({"items": layer})
+        >>> jml.committing(jml.MemoryLayer.write)(layer, jml.int64([7]), np.array([[0.0, 127.0]]))
+        >>> (delta,), patcher = capture.cut(), deltas.Patcher(replica.spec)
+        >>> replica = patcher.apply(replica, patcher.prepare(delta.tables["items"]))
+        >>> replica.read(jml.int64([7])).rows.tolist()
+        [[0.0, 127.0]]
+    """
 
     def __init__(self, spec: TableSpec) -> None:
-        self.spec = spec
-        self._programs: dict[int, Any] = {}
+        self.spec, self._size = spec, fitting_size(_BATCH_SIZE, spec)
+        self._program: Any = None
 
     def compile(self) -> None:
-        """After this, no patch waits for a compilation."""
-        for size in batch_sizes(self.spec):
-            self._program(size)
-
-    def prepare(self, rows: Rows) -> Patch:
-        """Raises `FormatError` if `rows` are not of this table."""
-        rows.check(self.spec)
-        columns = {name: in_batches(array, self.spec) for name, array in rows.entries.items()}
-        return [
-            (self._program(len(slots)), slots, {name: next(c) for name, c in columns.items()})
-            for slots in in_batches(rows.slots, self.spec, -1)
-        ]
-
-    @staticmethod
-    def apply(table: Table, patch: Patch) -> Table:
-        """`table` is donated. Reads that were already dispatched still see it as it was."""
-        for program, slots, entries in patch:
-            table = program(table, slots, entries)
-        return table
-
-    def _program(self, size: int) -> Any:
-        if size not in self._programs:
+        """Compiles now, so that the first patch need not wait for it."""
+        if self._program is None:
             table = Table(self.spec.abstract_arrays(), self.spec)  # type: ignore[arg-type]
-            slots = jax.ShapeDtypeStruct((size,), np.int32)
+            slots = jax.ShapeDtypeStruct((self._size,), np.int32)
             entries = {
-                name: jax.ShapeDtypeStruct((size, *shape), dtype)
+                name: jax.ShapeDtypeStruct((self._size, *shape), dtype)
                 for name, shape, dtype in self.spec.columns
             }
             shardings = jax.tree.map(lambda array: array.sharding, table)
             put = jax.jit(Table.put, donate_argnums=0, out_shardings=shardings)
-            self._programs[size] = put.lower(table, slots, entries).compile()
-        return self._programs[size]
+            self._program = put.lower(table, slots, entries).compile()
+
+    def prepare(self, rows: Rows) -> Patch:
+        """Checks `rows` and lays them out for `apply`.
+
+        Raises:
+            FormatError: They are not of this table.
+        """
+        rows.check(self.spec)
+        self.compile()
+        size, columns = self._size, rows.entries.items()
+        return [
+            (
+                self._program,
+                padded(rows.slots[start : start + size], size, -1),
+                {name: padded(array[start : start + size], size) for name, array in columns},
+            )
+            for start in range(0, len(rows.slots), size)
+        ]
+
+    @staticmethod
+    def apply(table: Table, patch: Patch) -> Table:
+        """Returns the patched table.
+
+        Args:
+            table: It is donated, so it must not be used again. Reads that were already dispatched
+                still see it as it was.
+            patch: What `prepare` returned.
+        """
+        for program, slots, entries in patch:
+            table = program(table, slots, entries)
+        return table

@@ -4,6 +4,7 @@ XLA writes a buffer in place only if every read of it is sure to come first, and
 dependencies alone. So each write is made to depend on the reads that precede it in the program.
 """
 
+import functools
 import weakref
 from typing import Any
 
@@ -21,14 +22,18 @@ def after(value: Array, reads: Any) -> Array:
     arrays = pending(reads)
     if not arrays:
         return value
-    # Some versions of XLA drop the barrier before they insert copies. None can see that `never`
-    # is false.
+    # Some versions of XLA drop the barrier before they insert copies, so it is not enough.
     value, arrays = lax.optimization_barrier((value, arrays))
-    never = jnp.bool_(False)
-    for array in arrays:
-        sample = _first_elements(array).astype(jnp.float32)
-        never |= ((sample < 0.25) & (sample > 0.75)).any()
-    return jnp.where(never, jnp.zeros_like(value), value)
+    return jnp.where(_never(arrays), jnp.zeros_like(value), value)
+
+
+def summary(reads: Any) -> Array | None:
+    """One scalar that stands for all of `reads`, when several writes must wait for the same."""
+    arrays = pending(reads)
+    if not arrays:
+        return None
+    # XLA copies cheap arithmetic into each of its users, but it computes a root only once.
+    return jnp.sqrt(_never(lax.optimization_barrier(arrays)).astype(jnp.float32))
 
 
 def pending(tree: Any) -> list[Array]:
@@ -56,7 +61,15 @@ def _same_trace(source: Any, result: Any) -> bool:
     return traced and source._trace is result._trace
 
 
-def _first_elements(array: Array) -> Array:
-    """One element; or all of each axis that is explicitly sharded, which cannot be sliced."""
+def _never(arrays: list[Array]) -> Array:
+    """False, in a way that XLA cannot see without computing each of `arrays`."""
+    return functools.reduce(jnp.logical_or, map(_false_from, arrays))
+
+
+@jax.jit
+def _false_from(array: Array) -> Array:
+    # One element; or all of each axis that is explicitly sharded, which cannot be sliced.
     spec = jax.typeof(array).sharding.spec
-    return array[tuple(slice(1) if axis is None else slice(None) for axis in spec)]
+    sample = array[tuple(slice(1) if axis is None else slice(None) for axis in spec)]
+    sample = sample.astype(jnp.float32)
+    return ((sample < 0.25) & (sample > 0.75)).any()

@@ -16,7 +16,7 @@ from jax import Array
 from jmemlayer.jax_internals import deferred
 from jmemlayer.jax_internals.deferred import Target, Type
 from jmemlayer.jax_internals.tracing import is_tracing
-from jmemlayer.kernels import composed, xla_search
+from jmemlayer.kernels import composed, hashing, xla
 
 Implementation = Literal["auto", "numba", "pallas", "pallas_interpret", "xla"]
 
@@ -76,10 +76,6 @@ class Kernels:
         results = [(homes.shape, jnp.int32), (homes.shape, jnp.uint32)]
         return self._call("oldest", results, (stamps, homes), 1, window)
 
-    def claim(self, stamps: Array, homes: Array, limits: Array, **window: int) -> list[Array]:
-        results = _types_of(stamps, homes, limits)
-        return self._call("claim", results, (stamps, homes, limits), None, window)
-
     def gather(self, column: Array, slots: Array) -> Array:
         rows = slots.shape + column.shape[1:], column.dtype
         return self._call("gather", [rows], (column, slots), 1)[0]
@@ -125,6 +121,30 @@ class Kernels:
     def sum_to_leaders(self, values: Array, leaders: Array) -> Array:
         return self._call("sum_to_leaders", _types_of(values), (values, leaders))[0]
 
+    def chain(self, leaders: Array) -> Array:
+        return self._call("chain", _types_of(leaders), (leaders,))[0]
+
+    def sum_chains(
+        self, rows: Array, following: Array, heads: Array, shares: xla.Shares | None
+    ) -> Array:
+        sums = heads.shape + rows.shape[1:], jnp.float32
+        return self._call("sum_chains", [sums], (rows, following, heads, shares))[0]
+
+    def inspect_rows(self, rows: Array, live: Array) -> list[Array]:
+        return self._call("inspect_rows", _types_of(live, live), (rows, live), 0)
+
+    def initialize(
+        self, rows: Array, keys: Array, wanted: Array, values: hashing.InitialValues
+    ) -> Array:
+        operands = rows, keys, wanted
+        return self._call("initialize", _types_of(rows), operands, 0, {"values": values})[0]
+
+    def keep_finite(self, new: list[Array], old: list[Array]) -> list[Array]:
+        return self._call("keep_finite", [*_types_of(*new), (new[0].shape[:1], bool)], (new, old))
+
+    def compact(self, flags: Array) -> list[Array]:
+        return self._call("compact", [(flags.shape, jnp.int32), ((), jnp.int32)], (flags,))
+
     def pool(
         self, rows: Array, slots: Array, offsets: Array, extras: dict[str, Array], missing: Any
     ) -> Array:
@@ -135,15 +155,11 @@ class Kernels:
         )[0]
 
     def tally(
-        self, counters: Array, shared: list[Array], arrays: list[Array], conclude: Any
+        self, counters: Array, shared: list[Array], arrays: list[Array], conclude: Any, dtypes: Any
     ) -> list[Array]:
-        def scalars(*lists: Any) -> Any:
-            return conclude(list(lists[0]), lists[1], [array[0] for array in lists[2]])[1]
-
-        results = _types_of(counters, *jax.eval_shape(scalars, counters, shared, arrays))
-        return self._call(
-            "tally", results, (counters, shared, arrays), None, {"conclude": conclude}
-        )
+        results = [*_types_of(counters), *(((), dtype) for dtype in dtypes)]
+        options = {"conclude": conclude, "dtypes": dtypes}
+        return self._call("tally", results, (counters, shared, arrays), None, options)
 
     def search(
         self, rows: Array, scales: Array, allowed: Array, start: Array, queries: Array, *, k: int
@@ -191,12 +207,13 @@ class _Choice:
 
 
 def _load(implementation: Implementation, name: str) -> Callable[..., Any]:
-    """Numba and Pallas are slow to import, so each waits until a program needs it."""
-    if (implementation, name) == ("xla", "search"):
-        return xla_search.search
+    """The implementation's own kernel, or else one made of its smaller ones, or else XLA's."""
+    # Numba and Pallas are slow to import, so each waits until a program needs it.
     module = importlib.import_module(f"jmemlayer.kernels.{_MODULES[implementation]}")
     if not hasattr(module, name):
-        return functools.partial(getattr(composed, name), Kernels(implementation))
+        if hasattr(composed, name):
+            return functools.partial(getattr(composed, name), Kernels(implementation))
+        return getattr(xla, name)
     if implementation == "pallas_interpret":
         return functools.partial(getattr(module, name), interpret=True)
     return getattr(module, name)

@@ -74,7 +74,7 @@ def assign(
     checked = []
     if rows is not None:
         finite = xla.finite_rows(rows[1])
-        ranks = jnp.where(finite | (ranks < 0), ranks, ranks - len(ranks))
+        ranks = xla.demoted(ranks, finite)
         checked = [rows[0], finite, jnp.zeros_like(finite)]
     leaders = run.argmax_by_key(query_keys, ranks)
     leads = leaders == jnp.arange(len(ranks), dtype=jnp.int32)
@@ -91,7 +91,7 @@ def assign(
     stamps = run.scatter(stamps, after(found, previous), jnp.full_like(previous, xla.NO_STAMP))
 
     wanting = leads & (found < 0) & (ranks >= len(ranks))
-    stamps, claimed, replaced = run.claim(stamps, jnp.where(wanting, homes, -1), limits, **window)
+    stamps, claimed, replaced = xla.claim(stamps, jnp.where(wanting, homes, -1), limits, **window)
     evicted_keys = run.gather(keys, jnp.where(replaced != 0, claimed, -1))
     slots = jnp.maximum(found, claimed)
     return [
@@ -134,6 +134,4 @@ def pool(
         values = jnp.where(slots[:, None] < 0, missing(keys[:, :1], keys[:, 1:], elements), values)
     if "weights" in extras:
         values *= extras["weights"][:, None]
-    sums = jnp.zeros((offsets.shape[0] - 1, rows.shape[1]), jnp.float32)
-    owners = xla.owners(offsets, slots.shape[0])
-    return sums.at[owners].add(values, mode="drop", wrap_negative_indices=False)
+    return xla.sum_lists(values, xla.owners(offsets, slots.shape[0]), offsets.shape[0] - 1)

@@ -1,8 +1,10 @@
 """Hashes of 64-bit keys, in 32-bit arithmetic. They decide stored slots: they are format.
 
-`address` uses only operators, so the same lines serve JAX arrays and the native CPU kernels.
+`address` and `random_bits` use only operators, so the same lines serve JAX arrays and the native
+CPU kernels.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +13,7 @@ from jax import Array, lax
 
 HASH_VERSION = 1
 FIRST_TAG = 2  # Lower tags mark empty and deleted slots.
+RANDOM_STEP = 2.0**-24  # Scales `random_bits` to [0, 1).
 
 Word = Any  # uint32, with arithmetic that wraps.
 
@@ -60,12 +63,30 @@ class Address(NamedTuple):
         return homes, tags
 
 
+def random_bits(low: Word, high: Word, stream: Word) -> Word:
+    """24 bits that look random, and are fixed by a key and a `stream`."""
+    first, second = mix_key(low, high)
+    return mix(mix(first + mix(stream)) ^ second) >> 8
+
+
 def uniform(keys: Array, stream: Array) -> Array:
     """float32 values in [0, 1), fixed by `uint32[..., 2]` keys and a `stream` that broadcasts."""
-    return uniform_from_words(keys[..., 0], keys[..., 1], stream)
+    return random_bits(keys[..., 0], keys[..., 1], stream).astype(jnp.float32) * RANDOM_STEP
 
 
-def uniform_from_words(low: Array, high: Array, stream: Array) -> Array:
-    first, second = mix_key(low, high)
-    bits = mix(mix(first + mix(stream)) ^ second)
-    return (bits >> 8).astype(jnp.float32) * 2.0**-24
+class InitialValues(NamedTuple):
+    """The values of a new row. They follow from its ID: not from the slot, the step or the mesh."""
+
+    stream: int
+    width: float  # Of the interval around zero in which they are uniform.
+    dtype: str  # They are rounded to it.
+
+    @classmethod
+    def of(cls, seed: int, deviation: float, dtype: str) -> "InitialValues":
+        return cls(int(mix(np.array([seed], np.uint32))[0]), math.sqrt(12) * deviation, dtype)
+
+    def __call__(self, low: Array, high: Array, element: Array) -> Array:
+        """The float32 value at the index `element` of the row of the key `(low, high)`."""
+        bits = random_bits(low, high, np.uint32(self.stream) + element)
+        values = (bits.astype(jnp.float32) * RANDOM_STEP - 0.5) * self.width
+        return values.astype(self.dtype).astype(jnp.float32)

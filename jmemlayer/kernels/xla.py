@@ -6,13 +6,13 @@ A home or slot outside the table marks padding: nothing is read or written for i
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jmemlayer.kernels import hashing
+from jmemlayer.kernels import hashing, xla_search
 from jmemlayer.kernels.quantization import dequantize
 
 EMPTY_TAG = 0
@@ -21,6 +21,8 @@ NO_STAMP = 0xFFFFFFFF
 _PROBE_STRIDE = 16  # Slots examined by each turn of the probe's loop.
 # More cells mean fewer rounds, for as long as they stay in the cache.
 _FEWEST_CELLS_PER_KEY, _MOST_CELLS_PER_KEY, _CACHED_CELLS = 4, 16, 2**16
+
+search = xla_search.search
 
 
 def address(keys: Array, num_slots: int, num_buckets: int, bucket_size: int) -> tuple[Array, Array]:
@@ -173,6 +175,41 @@ def finite_rows(rows: Array) -> Array:
     return jnp.isfinite(jnp.dot(rows.astype(jnp.float32), weights, precision="highest"))
 
 
+def inspect_rows(rows: Array, live: Array) -> tuple[Array, Array]:
+    """Whether all of each row is finite, and whether any of it is not zero. Padding is zeros."""
+    return finite_rows(rows) | ~live, (rows != 0).any(axis=-1) & live
+
+
+def demoted(ranks: Array, finite: Array) -> Array:
+    """Ranks of `i + n`, lowered to `i` for the entries that are not `finite`."""
+    return jnp.where(finite | (ranks < 0), ranks, ranks - len(ranks))
+
+
+def initialize(rows: Array, keys: Array, wanted: Array, *, values: hashing.InitialValues) -> Array:
+    """`rows`, with each that is `wanted` replaced by the initial row of its key."""
+    initial = values(keys[:, :1], keys[:, 1:], jnp.arange(rows.shape[1], dtype=jnp.uint32))
+    return jnp.where(wanted[:, None], initial.astype(rows.dtype), rows)
+
+
+def keep_finite(new: Sequence[Array], old: Sequence[Array]) -> list[Array]:
+    """The `new` arrays, with the `old` entry wherever any is not finite; and where all are."""
+    finite = jnp.ones(len(new[0]), bool)
+    for array in new:
+        finite &= finite_rows(array.reshape(len(array), -1))
+    return [*(choose(finite, *pair) for pair in zip(new, old, strict=True)), finite]
+
+
+def choose(flags: Array, chosen: Array, other: Any) -> Array:
+    """`jnp.where`, with one flag for each entry of the first axis."""
+    return jnp.where(jnp.expand_dims(flags, range(1, chosen.ndim)), chosen, other)
+
+
+def compact(flags: Array) -> tuple[Array, Array]:
+    """The positions of the `flags` that are set, padded with -1; and how many there are."""
+    (positions,) = jnp.nonzero(flags, size=len(flags), fill_value=-1)
+    return positions.astype(jnp.int32), flags.sum(dtype=jnp.int32)
+
+
 def max_to_leaders(values: Array, leaders: Array) -> Array:
     """Each group's maximum, at the position that `argmax_by_key` gave for it."""
     return values.at[leaders].max(values, mode="drop", wrap_negative_indices=False)
@@ -201,9 +238,45 @@ def sorted_sums(values: Array, leaders: Array) -> Array:
     return scatter(jnp.zeros_like(values), jnp.where(is_last, groups, -1), running)
 
 
+class Shares(NamedTuple):
+    """Lets entries share rows: that of entry `i` is `rows[sources[i]] * factors[i]`."""
+
+    sources: Array
+    factors: Array
+
+
+def chain(leaders: Array) -> Array:
+    """Links each group, from its leader and then in order: each entry's successor, or -1."""
+    positions = jnp.arange(len(leaders), dtype=jnp.int32)
+    groups, _, order = lax.sort((leaders, leaders != positions, positions), num_keys=3)
+    linked = (groups[:-1] == groups[1:]) & (groups[1:] >= 0)
+    return scatter(jnp.full_like(leaders, -1), jnp.where(linked, order[:-1], -1), order[1:])
+
+
+def sum_chains(rows: Array, following: Array, heads: Array, shares: Shares | None) -> Array:
+    """The sum of the float32 rows of the `chain` from each of `heads`; zeros for -1."""
+
+    def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        sums, entries = state
+        sources, factors = (
+            (gather(x, entries) for x in shares) if shares else (entries, entries >= 0)
+        )
+        terms = choose(entries >= 0, gather(rows, sources) * factors[:, None].astype(rows.dtype), 0)
+        return sums + terms, gather(following + 1, entries) - 1
+
+    start = jnp.zeros((len(heads), rows.shape[1]), jnp.float32), heads
+    return lax.while_loop(lambda state: (state[1] >= 0).any(), add, start)[0]
+
+
 def owners(offsets: Array, count: int) -> Array:
     """Which of the lists that start at `offsets` each of `count` members lies in."""
     return jnp.zeros(count, jnp.int32).at[offsets].add(1, mode="drop").cumsum() - 1
+
+
+def sum_lists(rows: Array, owners: Array, count: int) -> Array:
+    """The sums of `count` lists of float32 rows. A row whose owner is no list is left out."""
+    sums = jnp.zeros((count, rows.shape[-1]), jnp.float32).at[owners]
+    return sums.add(rows, mode="drop", wrap_negative_indices=False)
 
 
 def tally(
@@ -212,16 +285,18 @@ def tally(
     arrays: Sequence[Array],
     *,
     conclude: Callable[..., Any],
+    dtypes: Sequence[Any],
 ) -> list[Array]:
     """Sums each of `arrays`, and returns the counters and the scalars that `conclude` then gives.
 
-    `conclude(counters, shared, sums)` takes three lists of scalars, and returns two.
+    `conclude(counters, shared, sums)` takes three lists of scalars, and returns two. The second
+    has these `dtypes`.
     """
     # In one pass: on a CPU, each `sum` would be four operations.
     zeros = [np.zeros((), array.dtype) for array in arrays]
     sums = lax.reduce(list(arrays), zeros, lambda a, b: list(map(lax.add, a, b)), (0,))
     advanced, results = conclude(list(counters), list(shared), sums)
-    return [jnp.stack(advanced), *results]
+    return [jnp.stack(advanced), *map(lax.convert_element_type, results, dtypes)]
 
 
 def _take(values: Array, indices: Array) -> Array:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from jmemlayer.jax_internals import ordering
 from jmemlayer.layers.table_layer import (
     Scope,
     TableLayer,
@@ -134,23 +135,22 @@ def metrics(model: Any) -> dict[str, Metrics]:
 
 
 def _commit(
-    model: Any, records: Records, result: Any, now: Any, finite: Any = True, skip: Any = None
+    model: Any, records: Records, result: Any, now: Any, finite: Any = None, skip: Any = None
 ) -> None:
+    # A table is written in place only once it has been read, and all that was read from it went
+    # into the result or into a record.
+    reads = ordering.summary((result, records))
     for layer, made in zip(table_layers(model).values(), records, strict=True):
         if not made:
             layer.clear_metrics()
             continue
         batch = batches.concatenate(made)
-        live = jnp.ones(len(batch.keys), bool) if batch.mask is None else batch.mask
         if layer.rule.takes_gradients:
-            # A lookup that the loss does not depend on, such as a pool item's, is no use of its ID.
-            live &= (batch.values["rows"] != 0).any(axis=-1)
-            batch = batch._replace(mask=live & finite & (True if skip is None else ~skip))
-        # Whatever read the table fed one of these.
-        report = layer.commit(batch, now=now, after=(result, records))
-        if layer.rule.takes_gradients:
-            lost = jnp.where(finite, report.metrics.non_finite, live.sum(dtype=jnp.int32))
-            layer.set_metrics(report.metrics._replace(non_finite=lost))
+            batch = batch._replace(spoiled=jnp.broadcast_to(~finite, len(batch.keys)))
+            if skip is not None:  # A step that is not finite is counted, even if it is skipped.
+                mask = batch.spoiled | ~skip
+                batch = batch._replace(mask=mask if batch.mask is None else mask & batch.mask)
+        layer.commit(batch, now=now, after=reads)
 
 
 def _left_out(model: Any, wrt: nnx.filterlib.Filter) -> set[int]:

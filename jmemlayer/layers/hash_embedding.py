@@ -5,15 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jmemlayer.jax_internals import audit
-from jmemlayer.kernels import Implementation, hashing
+from jmemlayer.kernels import Implementation
+from jmemlayer.kernels.hashing import InitialValues
 from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
 from jmemlayer.layers.pooling import Lists, Pooling
 from jmemlayer.layers.table_layer import TableLayer
@@ -38,26 +39,13 @@ class Descent:
     """Steps each touched row along the sum of its gradients."""
 
     optimizer: RowOptimizer
-    init_scale: float
-    seed: int
+    initial: InitialValues
     takes_gradients = computes = True
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
-        initial = self.initial_rows(partition.stored("keys"))
-        rows = jnp.where(partition.fresh[:, None], initial, partition.stored("rows"))
-        return self.optimizer.step(partition, rows.astype(jnp.float32), values["rows"])
-
-    def initial_rows(self, keys: Array) -> Array:
-        elements = jnp.arange(self.optimizer.dim, dtype=jnp.uint32)
-        values = self.initial_value(keys[..., :1], keys[..., 1:], elements)
-        return values.astype(self.optimizer.dtype)
-
-    def initial_value(self, low: Array, high: Array, element: Array) -> Array:
-        """It depends on the ID and the seed alone: not on the slot, the step or the mesh."""
-        stream = hashing.mix(np.array([self.seed], np.uint32))[0] + element
-        draws = hashing.uniform_from_words(low, high, stream)
-        values = (draws - 0.5) * (math.sqrt(12) * self.init_scale)
-        return values.astype(self.optimizer.dtype).astype(jnp.float32)
+        stored = partition.stored("rows"), partition.stored("keys")
+        rows = partition.kernels.initialize(*stored, partition.fresh, self.initial)
+        return self.optimizer.step(partition, rows, values["rows"])
 
 
 class HashEmbedding(TableLayer):
@@ -111,7 +99,8 @@ class HashEmbedding(TableLayer):
         ).placed(implementation, mesh, axes)
         by_row = RowOptimizer(optimizer, spec.dim, spec.dtype)
         spec = dataclasses.replace(spec, state=by_row.columns, shares_home=fallback == "home")
-        super().__init__(spec, Descent(by_row, init_scale, check_count("seed", seed, 2**32 - 1, 0)))
+        initial = InitialValues.of(check_count("seed", seed, 2**32 - 1, 0), init_scale, spec.dtype)
+        super().__init__(spec, Descent(by_row, initial))
 
     def __call__(
         self,
@@ -147,12 +136,19 @@ class HashEmbedding(TableLayer):
         # A step that only writes uses initial rows too, so that either caches a pool item alike.
         training = purpose == "gradient" or (purpose == "write" and not self.spec.frozen)
         rows, slots, sums = self._look_up(ids, lists, training)
+        sum_zeros = None
         if purpose == "gradient":
+            # The gradient of the zeros that come back is the gradient of what was recorded.
             batch = batches.make_batch(self.spec, ids, rows, mask=lists.mask, feature=feature)
-            # The gradient of the zeros that are supplied is the gradient of these rows.
-            zeros = self._record(batch._replace(slots=slots))
-            rows = rows if zeros is None else rows + zeros.astype(rows.dtype)
-        pooled = lists.pool(rows, sums)
+            batch = batch._replace(slots=slots)
+            if sums is not None and sums.size and self.spec.on_one_cpu:
+                # One gradient for each list, so that padding costs no row.
+                batch = batches.flatten(batch._replace(values={}))
+                batch = batch._replace(values={"rows": sums}, shares=lists.shares(ids.shape))
+                sum_zeros = self._record(batch)
+            elif (zeros := self._record(batch)) is not None:
+                rows = rows + zeros.astype(rows.dtype)
+        pooled = lists.pool(rows, sums, sum_zeros)
         return audit.refuse_autodiff(pooled, _NEVER_TRAINED) if purpose is None else pooled
 
     def _look_up(
@@ -160,26 +156,25 @@ class HashEmbedding(TableLayer):
     ) -> tuple[Array, Array | None, Array | None]:
         """Each ID's row; its slot, in training; and each list's sum, if a kernel adds them up."""
         assert isinstance(self.rule, Descent)
-        sums = None
+        initial = self.rule.initial if training else None
         if lists.pooling and self._pools_in_kernel(ids):
-            missing = self.rule.initial_value if training else None
             sums, rows, slots = self.table.pool(
-                ids, lists.bounds(ids.shape), lists.factors, missing
+                ids, lists.bounds(ids.shape), lists.factors, initial
             )
-        elif training:
-            rows, slots = self.table.read_with_slots(ids)
-        else:
+            return rows, slots, sums
+        if not training:
             return self.read(ids).rows, None, None
-        if training:
-            keep = slots >= 0
-            if self.spec.shares_home:
-                keep |= ~self.table.has_room(ids)
-            rows = jnp.where(keep[..., None], rows, self.rule.initial_rows(ids.words))
-        return rows, slots, sums
+        new = lists.mask
+        if self.spec.shares_home:  # An ID for which there is no room keeps its home slot's row.
+            new = self.table.has_room(ids) & (True if new is None else new)
+        return *self.table.read_with_slots(ids, initial, new), None
 
     def _pools_in_kernel(self, ids: Int64) -> bool:
-        """Whether the GPU's kernel can add up the rows straight from the table."""
+        """Whether a kernel can add up the rows straight from the table."""
         spec = self.spec
         as_stored = not (self.purpose == "serve" or self._rounds_reads or spec.shares_home)
         on_one_gpu = spec.placement is None and spec.likely_implementation.startswith("pallas")
-        return as_stored and on_one_gpu and 0 not in ids.shape
+        has_kernel = on_one_gpu or (spec.on_one_cpu and spec.dtype == "float32")
+        # A kernel would gather a batch that is spread over devices onto each of them.
+        whole = not jax.typeof(ids.words).sharding.mesh.explicit_axes
+        return as_stored and has_kernel and whole and 0 not in ids.shape

@@ -166,5 +166,6 @@ class MemoryLayer(TableLayer):
 
     def _stepped(self, stored: dict[str, Array], slots: Array, rows: Array, step: Array) -> Array:
         flat = jax.tree.map(lambda x: x.reshape(slots.size, *x.shape[slots.ndim :]), (stored, rows))
-        partition = Partition(flat[0].__getitem__, slots.reshape(-1) < 0, step)
+        fresh = slots.reshape(-1) < 0
+        partition = Partition(flat[0].__getitem__, fresh, step, self.spec.batch_kernels)
         return self.rule(partition, {"rows": flat[1]})[0]["rows"].reshape(rows.shape)

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jmemlayer.kernels import hashing
-from jmemlayer.kernels.xla import finite_rows
+from jmemlayer.kernels import Kernels, hashing
+from jmemlayer.kernels.xla import choose
 from jmemlayer.table.shard import Columns
 from jmemlayer.table.spec import Column
 from jmemlayer.table.updates import Partition
@@ -82,36 +82,42 @@ class RowOptimizer:
         return (*columns, _READY) if columns else ()
 
     def step(self, partition: Partition, rows: Array, grads: Array) -> tuple[Columns, Array]:
-        """The columns after one step from float32 `rows`; and where it was not finite, or taken."""
-        before = jax.vmap(self.transformation.init)(rows)
-        if self.columns:
-            ready = partition.stored(_READY.name) > 0
-            before = jax.tree.map_with_path(
-                lambda path, start: _choose(ready, partition.stored(_column_name(path)), start),
-                before,
-            )
-        scheduled = _at_step(before, partition.step)
-        changes, state = jax.vmap(self.transformation.update)(grads, scheduled, rows)
-        stepped = self._round(jnp.asarray(optax.apply_updates(rows, changes)), partition)
+        """The columns after one step from `rows`; and where it was not finite, and so not taken."""
+        stored = {column.name: partition.stored(column.name) for column in self.columns}
+        keys = None if self.dtype == "float32" else partition.stored("keys")
+        return self._step(partition.kernels, stored | {"rows": rows}, grads, keys, partition.step)
 
-        finite = finite_rows(stepped)
-        for leaf in jax.tree.leaves(state):
-            finite &= finite_rows(leaf.reshape(len(rows), -1))
-        state = jax.tree.map(functools.partial(_choose, finite), state, before)
-        columns = {_column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+    # Its own jit, so that the tables of a model that share an optimizer share its trace too.
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def _step(
+        self, kernels: Kernels, old: Columns, grads: Array, keys: Array | None, step: Array
+    ) -> tuple[Columns, Array]:
+        rows = old["rows"].astype(jnp.float32)
+        state = jax.tree.map_with_path(
+            lambda path, start: choose(old[_READY.name] > 0, old[_column_name(path)], start),
+            jax.vmap(self.transformation.init)(rows),
+        )
+        changes, state = jax.vmap(self.transformation.update)(grads, _at_step(state, step), rows)
+        stepped = jnp.asarray(optax.apply_updates(rows, changes))
+        new = {_column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        new["rows"] = stepped if keys is None else _round_at_random(stepped, keys, step)
         if self.columns:
-            columns[_READY.name] = jnp.ones(len(rows), jnp.uint8)
-        return columns | {"rows": _choose(finite, stepped, rows.astype(self.dtype))}, ~finite
+            new[_READY.name] = jnp.ones(len(rows), jnp.uint8)
+        new = {name: array.astype(old[name].dtype) for name, array in new.items()}
 
-    def _round(self, rows: Array, partition: Partition) -> Array:
-        """To bfloat16 at random: rounding to nearest would drop steps below 0.2% of a value."""
-        if self.dtype == "float32":
-            return rows
-        streams = hashing.mix(partition.step) + jnp.arange(self.dim, dtype=jnp.uint32)
-        draws = hashing.uniform(partition.stored("keys")[:, None], streams)
-        bits = lax.bitcast_convert_type(rows, jnp.uint32) + (draws * 2**16).astype(jnp.uint32)
-        rounded = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
-        return jnp.where(jnp.isnan(rows), jnp.nan, rounded)
+        floats = [name for name in new if jnp.issubdtype(new[name].dtype, jnp.floating)]
+        *kept, finite = kernels.keep_finite([new.pop(k) for k in floats], [old[k] for k in floats])
+        integers = {name: choose(finite, array, old[name]) for name, array in new.items()}
+        return integers | dict(zip(floats, kept, strict=True)), ~finite
+
+
+def _round_at_random(rows: Array, keys: Array, step: Array) -> Array:
+    """To bfloat16. Rounding to nearest would drop every step below 0.2% of a value."""
+    streams = hashing.mix(step) + jnp.arange(rows.shape[1], dtype=jnp.uint32)
+    draws = hashing.uniform(keys[:, None], streams)
+    bits = lax.bitcast_convert_type(rows, jnp.uint32) + (draws * 2**16).astype(jnp.uint32)
+    rounded = lax.bitcast_convert_type((bits >> 16).astype(jnp.uint16), jnp.bfloat16)
+    return jnp.where(jnp.isnan(rows), jnp.nan, rounded)
 
 
 def _column_name(path: Any) -> str:
@@ -133,7 +139,3 @@ def _at_step(state: Any, step: Array) -> Any:
         return node._replace(**{field: jnp.full_like(count, step.astype(count.dtype))})
 
     return jax.tree.map(advanced, state, is_leaf=counts)
-
-
-def _choose(condition: Array, chosen: Array, other: Array) -> Array:
-    return jnp.where(jnp.expand_dims(condition, range(1, chosen.ndim)), chosen, other)

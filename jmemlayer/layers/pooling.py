@@ -1,12 +1,13 @@
 """Combines the rows of lists of IDs, whether the lists are padded or jagged."""
 
+import functools
 import math
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jmemlayer.kernels import xla
 from jmemlayer.layers.writeback import straight_through
@@ -61,24 +62,37 @@ class Lists(NamedTuple):
             return self.offsets
         return shape[-1] * jnp.arange(math.prod(shape[:-1]) + 1, dtype=jnp.int32)
 
-    def pool(self, rows: Array, sums: Array | None = None) -> Array:
+    def shares(self, shape: tuple[int, ...]) -> xla.Shares:
+        """How the gradient of each list's sum reaches the flattened IDs of `shape`."""
+        count = math.prod(shape)
+        owners = self.owners
+        if owners is None:
+            owners = lax.div(jnp.arange(count, dtype=jnp.int32), np.int32(shape[-1]))
+        factors = jnp.ones(count, jnp.float32) if self.factors is None else self.factors
+        return xla.Shares(owners, factors.reshape(count))
+
+    def pool(self, rows: Array, sums: Array | None = None, zeros: Array | None = None) -> Array:
         """One row for each list; or without pooling, for each ID.
 
         `sums` are the lists' weighted sums, if a kernel has them already. Then `rows` only carry
-        the gradient, and XLA computes them only if that of the weights is wanted.
+        the gradient, and XLA computes them only if that of the weights is wanted. `zeros`
+        are added to the sums, to receive their gradient.
         """
-        dtype, weights = rows.dtype, self.weights
-        mask = jnp.ones(rows.shape[:-1], bool) if self.mask is None else self.mask
-        rows = jnp.where(mask[..., None], rows, 0)
-        if weights is not None:
-            weights = jnp.where(mask, weights, 0)
-            rows = rows * weights[..., None]
+        dtype, factors = rows.dtype, self.factors
+        if factors is None:
+            factors = jnp.ones(rows.shape[:-1], jnp.float32)
+        if self.mask is not None:  # A product would let a row that is not finite through.
+            rows = jnp.where(self.mask[..., None], rows, 0)
+        if self.weights is not None:
+            rows = rows * factors[..., None]
         if self.pooling:
             rows = self._sum(rows)
+        if zeros is not None:
+            rows = rows + zeros.reshape(rows.shape)
         if sums is not None:
             rows = straight_through(rows, sums.reshape(rows.shape))
         if self.pooling == "mean":
-            total = self._sum((mask if weights is None else weights)[..., None])
+            total = self._sum(factors[..., None])
             rows = rows / jnp.where(total == 0, 1, total)
         return rows.astype(dtype)
 
@@ -86,12 +100,7 @@ class Lists(NamedTuple):
         rows = rows.astype(jnp.float32)
         if self.offsets is None:
             return rows.sum(axis=-2)
-        count = self.offsets.shape[0] - 1
-
-        def add(rows: Array, owners: Array) -> Array:
-            sums = jnp.zeros((count, rows.shape[-1]), jnp.float32).at[owners]
-            return sums.add(rows, mode="drop", wrap_negative_indices=False)
-
+        add = functools.partial(xla.sum_lists, count=self.offsets.shape[0] - 1)
         return explicit.automatic(add, explicit.spread, rows, self.owners)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.table import allocation, batches, rehashing
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.lookups import miss
-from jmemlayer.table.results import Lookup, Metrics, WriteReport
+from jmemlayer.table.results import Lookup, Metrics
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
 from jmemlayer.table.updates import Rule
@@ -161,17 +161,14 @@ class TableLayer(nnx.Module):
         self._changed(table, Change(slots, before))
         return slots
 
-    def commit(self, batch: batches.Batch, *, now: Any, after: Any) -> WriteReport:
-        """Applies what a forward pass recorded."""
+    def commit(self, batch: batches.Batch, *, now: Any, after: Any) -> None:
+        """Internal: applies what a forward pass recorded."""
         table, report = self.table.update(batch, self.rule, now=now, after=after)
         self._changed(table, Change(report.changed_slots, self.table.counters))
-        self.set_metrics(report.metrics)
-        return report
-
-    def set_metrics(self, metrics: Metrics) -> None:
-        self.last_commit.set_raw_value(jnp.stack([value.astype(jnp.float32) for value in metrics]))
+        self.last_commit.set_raw_value(_packed(report.metrics))
 
     def clear_metrics(self) -> None:
+        """Internal: records a step that left the table alone."""
         self.last_commit.set_raw_value(jnp.zeros_like(self.last_commit.get_raw_value()))
 
     @property
@@ -237,6 +234,14 @@ def table_layers(model: Any) -> dict[str, TableLayer]:
     return {"/".join(map(str, path)): layer for path, layer in found}
 
 
+def layer_at(model: Any, path: str) -> TableLayer:
+    """`table_layers(model)[path]`. It is much faster for a path of attributes or dict keys."""
+    node = model
+    for name in path.split("/"):
+        node = node.get(name) if isinstance(node, Mapping) else getattr(node, name, None)
+    return node if isinstance(node, TableLayer) else table_layers(model)[path]
+
+
 @contextlib.contextmanager
 def recording(
     model: Any, scope: Scope, supplied: Sequence[Any] | None = None, frozen: Container[int] = ()
@@ -262,6 +267,11 @@ def recording(
             layer._store(table)  # What comes back from a remat is equal, but may be a copy.
     if sum(map(len, records)) != scope.recorded:
         raise DroppedWriteError(_LOST_IN_TRANSFORM)
+
+
+@jax.jit
+def _packed(metrics: Metrics) -> Array:
+    return jnp.stack([value.astype(jnp.float32) for value in metrics])
 
 
 def _to_be_returned(table: Table) -> Table:

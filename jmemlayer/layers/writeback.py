@@ -19,12 +19,11 @@ def writeback_loss(cached: Array, target: Array) -> Array:
 
 
 def _save_difference(cached: Array, target: Array) -> tuple[Array, Array]:
-    # As a product, so that XLA cancels it against SGD's -1 and Writeback needs no pass of its own.
-    return writeback_loss(cached, target), cached + target * -1
+    return writeback_loss(cached, target), target - cached
 
 
 def _return_difference(difference: Array, cotangent: Array) -> tuple[Array, None]:
-    return cotangent * difference, None
+    return -cotangent * difference, None
 
 
 writeback_loss.defvjp(_save_difference, _return_difference)
@@ -38,8 +37,10 @@ class Writeback:
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, None]:
         # From the stored row, `cached - (cached - target)` would round. From zero it is exact.
-        cached, sgd = jnp.zeros_like(values["rows"]), optax.sgd(1.0)
-        gradient = jax.grad(writeback_loss)(cached, values["rows"])
+        # The loss and the rate are both negated, which gives the same step. Every factor is then
+        # +1, so XLA drops the arithmetic and Writeback needs no pass of its own over the rows.
+        cached, sgd = jnp.zeros_like(values["rows"]), optax.sgd(-1.0)
+        gradient = jax.grad(lambda cached: -writeback_loss(cached, values["rows"]))(cached)
         changes, _ = sgd.update(gradient, sgd.init(cached))
         return values | {"rows": jnp.asarray(optax.apply_updates(cached, changes))}, None
 
@@ -52,8 +53,8 @@ class L2:
     takes_gradients, computes = False, True
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
-        cached = partition.stored("rows").astype(jnp.float32)
-        gradient = jax.grad(writeback_loss)(cached, values["rows"].astype(jnp.float32))
+        cached, target = partition.stored("rows"), values["rows"].astype(jnp.float32)
+        gradient = jax.grad(writeback_loss)(cached.astype(jnp.float32), target)
         columns, set_aside = self.optimizer.step(partition, cached, gradient)
         return values | columns, set_aside
 

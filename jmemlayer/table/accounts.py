@@ -7,11 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jmemlayer import kernels
 from jmemlayer.table import eviction
 from jmemlayer.table.results import Metrics
-from jmemlayer.table.shard import Grant, SlotRequest
+from jmemlayer.table.shard import Grant
 from jmemlayer.table.spec import CLOCK, TableSpec
+
+_DTYPES = ("int32",) * 6 + ("float32",) * 2  # Of the fields of `Metrics`.
 
 
 def time(counters: Any, given: Array | None) -> Array:
@@ -25,20 +26,21 @@ def settle(
     spec: TableSpec,
     counters: Array,
     given_time: Array | None,
-    request: SlotRequest,
+    admitted: Array,
     grant: Grant,
     live: Array,
-    set_aside: Array,
+    non_finite: Array,
 ) -> tuple[Array, Metrics]:
-    absent = grant.leads & request.storable & (grant.slots < 0)
+    """The table's counters after a write, and the write's metrics."""
+    absent = grant.leads & grant.storable & (grant.slots < 0)
     aged = grant.evicted & ~grant.evicted_background
     masks = [
         grant.leads & (grant.slots >= 0) & ~grant.inserted,
         grant.inserted,
         grant.evicted,
-        absent & request.admitted,
-        absent & ~request.admitted,
-        live & ~request.storable | set_aside & grant.leads,
+        absent & admitted,
+        absent & ~admitted,
+        non_finite,
         aged,
         live,
     ]
@@ -50,9 +52,7 @@ def settle(
     if spec.placement:  # The arrays are spread over the mesh, and only XLA can add those.
         advanced, metrics = conclude(list(counters), shared, [x.sum(dtype=x.dtype) for x in arrays])
         return jnp.stack(advanced), Metrics(*metrics)
-    counters, *metrics = kernels.Kernels(spec.implementation).tally(
-        counters, shared, arrays, conclude
-    )
+    counters, *metrics = spec.batch_kernels.tally(counters, shared, arrays, conclude, _DTYPES)
     return counters, Metrics(*metrics)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jmemlayer.jax_internals import callback
+from jmemlayer.kernels.xla import Shares
 from jmemlayer.table import eviction, explicit
 from jmemlayer.table.geometry import check_count
 from jmemlayer.table.ids import as_int64
@@ -31,6 +33,9 @@ class Batch(NamedTuple):
     background: Any = None
     stamps: Any = None  # Only for entries that move from another table.
     slots: Any = None  # Where a read found each ID, if the table has not changed since.
+    spoiled: Any = None  # Gradients of a step that was not finite: counted, but not applied.
+    # For pooled IDs. The rows are then the gradients of their lists, with one for each list.
+    shares: Shares | None = None
 
 
 def make_batch(
@@ -131,7 +136,27 @@ def check_writable(spec: TableSpec) -> None:
 def flatten(batch: Batch) -> Batch:
     """`batch` with one leading axis, and with no gradient."""
     rank, count = batch.keys.ndim - 1, math.prod(batch.keys.shape[:-1])
+    if batch.shares is not None:
+        return _flatten_shared(lax.stop_gradient(batch))
     return jax.tree.map(lambda a: lax.stop_gradient(a).reshape(count, *a.shape[rank:]), batch)
+
+
+def _flatten_shared(batch: Batch) -> Batch:
+    """Its IDs are flat already, unless it is a stack of microbatches."""
+    if batch.keys.ndim == 2:
+        return batch
+    parts, lists, _ = batch.values["rows"].shape
+    first_rows = lists * jnp.arange(parts, dtype=jnp.int32)[:, None]
+    return jax.tree.map(lambda a: lax.collapse(a, 0, 2), _sharing_from(batch, first_rows))
+
+
+def _sharing_from(batch: Batch, first_row: Any) -> Batch:
+    """`batch` with `shares`, for when its rows will start at `first_row` among others."""
+    count = len(batch.keys)
+    shares = batch.shares or Shares(
+        jnp.arange(count, dtype=jnp.int32), jnp.ones(count, jnp.float32)
+    )
+    return batch._replace(shares=shares._replace(sources=shares.sources + first_row))
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
@@ -146,6 +171,9 @@ def _concatenate(batches: Sequence[Batch]) -> Batch:
     for name, default in ("mask", True), ("background", False):
         if any(getattr(batch, name) is not None for batch in flat):
             flat = [_with_default(batch, name, default) for batch in flat]
+    if any(batch.shares for batch in flat):
+        first_rows = itertools.accumulate((len(batch.values["rows"]) for batch in flat), initial=0)
+        flat = list(map(_sharing_from, flat, first_rows))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), *flat)
 
 

@@ -12,9 +12,8 @@ from jax import Array, lax
 from jmemlayer import kernels
 from jmemlayer.jax_internals import audit, deferred
 from jmemlayer.jax_internals.ordering import after
-from jmemlayer.kernels import hashing
+from jmemlayer.kernels import hashing, xla
 from jmemlayer.kernels.quantization import quantize_columns
-from jmemlayer.kernels.xla import finite_rows
 from jmemlayer.table import accounts, batches, eviction, grouping, lookups, routing, updates
 from jmemlayer.table.batches import Batch
 from jmemlayer.table.geometry import DELETED_TAG, FIRST_TAG
@@ -39,10 +38,22 @@ def read(spec: TableSpec, arrays: Columns, keys: Array) -> Lookup:
     return Lookup(rows, found, Int64(features))
 
 
-@_jit
-def read_with_slots(spec: TableSpec, arrays: Columns, keys: Array) -> tuple[Array, Array]:
-    rows, _, _, slots = _look_up(spec, functools.partial(lookups.read, slots=True), arrays, keys)
-    return rows, slots
+@functools.partial(jax.jit, static_argnums=(0, 4))
+def read_with_slots(
+    spec: TableSpec,
+    arrays: Columns,
+    keys: Array,
+    mask: Array | None,
+    initial: hashing.InitialValues | None,
+) -> tuple[Array, Array]:
+    def read(spec: TableSpec, columns: Columns, keys: Array, mask: Array | None) -> Any:
+        rows, found, _, slots = lookups.read(spec, columns, keys, slots=True)
+        if initial is not None:
+            wanted = ~found if mask is None else ~found & _at_least_one(mask.reshape(-1))
+            rows = spec.batch_kernels.initialize(rows, keys, wanted, initial)
+        return rows, slots
+
+    return _look_up(spec, read, arrays, keys, mask)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 5))
@@ -92,17 +103,27 @@ def _update(
 ) -> tuple[Columns, WriteReport]:
     def run(columns: Columns, counters: Array, batch: Batch, given_time: Any) -> tuple[Any, ...]:
         now = accounts.time(counters, given_time)
-        request, values = _request(spec, batch, rule, now, counters[WRITES])
+        # Gradients add up in float32. Anything else must be finite in the dtype of a read.
+        rows = batch.values["rows"].astype(jnp.float32 if rule.takes_gradients else spec.read_dtype)
+        finite, nonzero = _inspect(spec, batch, rows)
+        # A lookup that the loss does not depend on, such as a pool item's, is no use of its ID.
+        given = nonzero if rule.takes_gradients else batch.mask
+        live = given if batch.spoiled is None else given & ~batch.spoiled
+        request = _request(spec, batch, finite, now, counters[WRITES])
+        values = batch.values | {"rows": rows}
+        if spec.is_int8:  # Before routing, so that only the codes cross the network.
+            values = quantize_columns(values)
         # Entries that move from another table displace nothing.
         policy = spec if batch.stamps is None else dataclasses.replace(spec, eviction=None)
-        columns, (grant, storable, changed, set_aside) = updates.update(
-            policy, columns, request, values, batch.mask, rule, now, counters[WRITES]
+        columns, (grant, changed, set_aside) = updates.update(
+            policy, columns, request, values, batch.shares, live, rule, now, counters[WRITES]
         )
-        request = request._replace(storable=storable)
+        usable = live & grant.storable
+        non_finite = given & ~usable | set_aside & grant.leads
         counters, metrics = accounts.settle(
-            spec, counters, given_time, request, grant, batch.mask, set_aside
+            spec, counters, given_time, request.admitted, grant, live, non_finite
         )
-        written = batch.mask & request.storable & (grant.slots >= 0) & ~set_aside
+        written = usable & (grant.slots >= 0) & ~set_aside
         entries = (
             written,
             jnp.where(written, grant.slots, -1),
@@ -193,12 +214,20 @@ def _change(
     )
 
 
+def _inspect(spec: TableSpec, batch: Batch, rows: Array) -> list[Array]:
+    """Whether each entry's row is finite, and whether it is live and not all zeros."""
+    if batch.shares is None:
+        return spec.batch_kernels.inspect_rows(rows, batch.mask)
+    sources, factors = batch.shares
+    flags = spec.batch_kernels.inspect_rows(rows, jnp.ones(len(rows), bool))
+    finite, nonzero = (xla.gather(each, sources) for each in flags)
+    return [finite & jnp.isfinite(factors), nonzero & (factors != 0) & batch.mask]
+
+
 def _request(
-    spec: TableSpec, batch: Batch, rule: updates.Rule, now: Array, writes: Array
-) -> tuple[SlotRequest, Columns]:
+    spec: TableSpec, batch: Batch, finite: Array, now: Array, writes: Array
+) -> SlotRequest:
     count = len(batch.keys)
-    # Gradients add up in float32. Anything else must be finite in the dtype that a read returns.
-    rows = batch.values["rows"].astype(jnp.float32 if rule.takes_gradients else spec.read_dtype)
     stamps = batch.stamps
     if stamps is None:
         tiers = jnp.zeros(count, jnp.uint8) if batch.tiers is None else batch.tiers
@@ -208,10 +237,7 @@ def _request(
     admitted = jnp.ones(count, bool)
     if spec.admission < 1 and batch.stamps is None:
         admitted = hashing.uniform(batch.keys, writes) < spec.admission
-    request = SlotRequest(batch.keys, stamps, batch.tiers, finite_rows(rows), admitted, batch.slots)
-    values = batch.values | {"rows": rows}
-    # Before routing, so that only the codes cross the network.
-    return request, quantize_columns(values) if spec.is_int8 else values
+    return SlotRequest(batch.keys, stamps, batch.tiers, finite, admitted, batch.slots)
 
 
 def _columns(spec: TableSpec, arrays: Columns) -> Columns:

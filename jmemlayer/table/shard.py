@@ -32,7 +32,8 @@ class SlotRequest(NamedTuple):
     keys: Array
     stamps: Array
     tiers: Array | None
-    storable: Array  # If false, the entry only keeps its ID from eviction.
+    # If false, the entry only keeps its ID from eviction. None leaves it to `Shard.assign`'s rows.
+    storable: Array | None
     admitted: Array  # If false, the ID is written where it is present, and not added.
     known: Array | None = None  # Where `locate` found it, if the table has not changed since.
 
@@ -47,9 +48,9 @@ class Grant(NamedTuple):
     evicted_keys: Array
     evicted_at: Array  # When the evicted ID was last written.
     evicted_background: Array
-    # Only if `Shard.assign` was given the rows: which are finite, and which it has stored.
-    storable: Array | None
-    stored: Array | None
+    storable: Array  # Its row is finite.
+    stored: Array | None  # Its row is in place already. Only if `Shard.assign` was given the rows.
+    leaders: Array | None  # The position of the occurrence that leads. Only without a mesh.
 
 
 class Shard:
@@ -64,9 +65,14 @@ class Shard:
         self._reads: dict[str, list[Array]] = {}
 
     def gather(self, name: str, slots: Array) -> Array:
-        values = self._kernels.gather(self.columns[name], self._local(slots))
+        """A column's entries. A later `scatter` to that column waits for them."""
+        values = self.gather_to_replace(name, slots)
         self._reads.setdefault(name, []).append(values)
         return values
+
+    def gather_to_replace(self, name: str, slots: Array) -> Array:
+        """Entries from which the column's new ones are computed, which is wait enough."""
+        return self._kernels.gather(self.columns[name], self._local(slots))
 
     def scatter(self, name: str, slots: Array, values: Any) -> None:
         column = self.columns[name]
@@ -124,7 +130,7 @@ class Shard:
         some while it has them at hand.
         """
         policy, geometry, names = self.spec.eviction, self.spec.geometry, ("tags", "keys", "stamps")
-        ranks = grouping.ranks(live, request.storable if rows is None else live)
+        ranks = grouping.ranks(live, live if request.storable is None else request.storable)
         limits = jnp.where(request.admitted, eviction.limit(policy, now, request.stamps), 0)
         results = self._kernels.assign(
             *(self.columns[name] for name in names),
@@ -136,9 +142,10 @@ class Shard:
         )
         self.columns.update(zip(names, results, strict=False))
         leaders, slots, previous, inserted, evicted_keys, *checked = results[len(names) :]
-        storable = stored = None
+        storable, stored = request.storable, None
         if checked:
             self.columns["rows"], storable, stored = checked
+        assert storable is not None
 
         slots, replaced = self._global(slots), jnp.where(inserted, previous, eviction.FREE)
         evicted = replaced != eviction.FREE
@@ -161,6 +168,7 @@ class Shard:
             evicted_background=replaced == eviction.BACKGROUND,
             storable=storable,
             stored=stored,
+            leaders=None if self.spec.placement else leaders,
         )
 
     def replace(self, slots: Array, fresh: Array, values: Columns, has_row: Array | None) -> None:
@@ -174,7 +182,8 @@ class Shard:
                 self.scatter(name, jnp.where(fresh, slots, -1), 0)
 
     def _local(self, slots: Array) -> Array:
-        return slots - self._first_slot  # -1 stays negative, and so stays padding.
+        # -1 stays negative, and so stays padding.
+        return slots - self._first_slot if self.spec.placement else slots
 
     def _global(self, slots: Array) -> Array:
         return jnp.where(slots >= 0, slots + self._first_slot, -1) if self.spec.placement else slots

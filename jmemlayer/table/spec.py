@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import numbers
 import operator
@@ -114,6 +115,11 @@ class TableSpec:
         return self.placement is None and self.likely_implementation == "numba"
 
     @property
+    def batch_kernels(self) -> kernels.Kernels:
+        """For work on a whole batch. On a mesh, only XLA can leave that spread over the devices."""
+        return kernels.Kernels("xla" if self.placement else self.implementation)
+
+    @functools.cached_property
     def columns(self) -> tuple[Column, ...]:
         wanted = {
             Column("tags", (), "uint16"): True,

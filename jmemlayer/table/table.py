@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jmemlayer.jax_internals import ordering
 from jmemlayer.kernels import Implementation, Target, resolve
+from jmemlayer.kernels.hashing import InitialValues
 from jmemlayer.kernels.quantization import dequantize
 from jmemlayer.table import allocation, batches, eviction, programs, searching
 from jmemlayer.table.eviction import LRU, Eviction
@@ -188,23 +189,33 @@ class Table:
         keys, now = batches.make_keys(ids), batches.make_time(now)
         return self._noted(programs.has_room(self.spec, self.arrays, keys, now))
 
-    def read_with_slots(self, ids: Int64 | np.ndarray) -> tuple[Array, Array]:
-        """The rows of `read` and the slots of `locate`, from one search."""
-        return self._noted(programs.read_with_slots(self.spec, self.arrays, batches.make_keys(ids)))
+    def read_with_slots(
+        self, ids: Int64 | np.ndarray, initial: InitialValues | None = None, mask: Any = None
+    ) -> tuple[Array, Array]:
+        """Internal: the rows of `read` and the slots of `locate`, from one search.
 
-    def pool(
-        self, ids: Int64, offsets: Array, weights: Array | None, missing: Any = None
-    ) -> tuple[Array, Array, Array]:
-        """The weighted sums of lists of rows, on one device; and then `read_with_slots`' results.
-
-        Unless those rows are used, none is gathered. If they are, pass what they feed to a later
-        write's `after`. `kernels.composed.pool` describes the arguments.
+        With `initial`, an ID that is not stored gets its initial row, unless `mask` is false.
         """
         keys = batches.make_keys(ids)
-        rows, slots = programs.read_with_slots(self.spec, self.arrays, keys)
+        return self._noted(programs.read_with_slots(self.spec, self.arrays, keys, mask, initial))
+
+    def pool(
+        self,
+        ids: Int64,
+        offsets: Array,
+        weights: Array | None,
+        initial: InitialValues | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """Internal: the weighted sums of lists of rows, and then `read_with_slots`' results.
+
+        It is for a table on one device. Unless those rows are used, none is gathered. If they are,
+        pass what they feed to a later write's `after`. `kernels.composed.pool` has the arguments.
+        """
+        keys = batches.make_keys(ids)
+        rows, slots = programs.read_with_slots(self.spec, self.arrays, keys, None, initial)
         extras = {} if weights is None else {"weights": weights.reshape(-1)}
-        extras |= {"keys": keys.reshape(-1, 2)} if missing else {}
-        sums = programs.pool(self.spec, self.arrays, slots.reshape(-1), offsets, extras, missing)
+        extras |= {"keys": keys.reshape(-1, 2)} if initial else {}
+        sums = programs.pool(self.spec, self.arrays, slots.reshape(-1), offsets, extras, initial)
         return self._noted(sums), rows, slots
 
     def take(self, slots: Any) -> dict[str, Array]:

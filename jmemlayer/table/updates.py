@@ -7,6 +7,7 @@ touched entries (the *cache partition*) into new ones, and scatter those.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
@@ -21,7 +22,7 @@ from jmemlayer.table.routing import Step
 from jmemlayer.table.shard import Columns, Grant, Shard, SlotRequest
 from jmemlayer.table.spec import TableSpec
 
-_CHUNK_ELEMENTS = 2**18
+_CHUNK_ELEMENTS = 2**18  # Smaller chunks would not be worth a second thread.
 
 
 class Partition(NamedTuple):
@@ -30,6 +31,7 @@ class Partition(NamedTuple):
     stored: Callable[[str], Array]  # Gathers a column. A fresh slot gives its key, or zeros.
     fresh: Array
     step: Array  # The number of writes that the table has had.
+    kernels: kernels.Kernels
 
 
 class Rule(Protocol):
@@ -44,7 +46,11 @@ class Rule(Protocol):
         """Whether it reads the partition, and may set results aside. If not, it is given None."""
 
     def __call__(self, partition: Any, values: Columns) -> tuple[Columns, Array | None]:
-        """New entries for some columns; and where a non-finite result was set aside, if any."""
+        """New entries for some columns; and where a non-finite result was set aside, if any.
+
+        If it reads a column that it replaces, the new entries must depend on what it read.
+        Otherwise XLA could not tell that the read comes first, and would copy the column.
+        """
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,6 +68,9 @@ class _Change(NamedTuple):
     fresh: Array
     values: Columns
     has_row: Array | None = None  # Its row was stored while its slot was assigned.
+    leaders: Array | None = None  # The entry that leads those with its slot, if that is known.
+    shares: xla.Shares | None = None  # If given, the rows are those of lists, not of entries.
+    following: Array | None = None  # If given, the rows are yet to be summed along these chains.
 
 
 def update(
@@ -69,17 +78,18 @@ def update(
     columns: Columns,
     request: SlotRequest,
     values: Columns,
+    shares: xla.Shares | None,
     live: Array,
     rule: Rule,
     now: Array,
     step: Array,
-) -> tuple[Columns, tuple[Grant, Array, Array, Array]]:
-    """The new columns; and for each entry: its grant, storable, its changed slot, set aside."""
+) -> tuple[Columns, tuple[Grant, Array, Array]]:
+    """The new columns; and for each entry its grant, its changed slot, and if it was set aside."""
     rows = None
     if not (rule.computes or spec.placement or spec.is_int8):
         # The new rows do not depend on the slots, so one pass can both check and store them.
         values, rule = rule(None, values)[0], Assign()
-        rows = values["rows"]
+        rows, request = values["rows"], request._replace(storable=None)
 
     def body(columns: Columns, entries: Any, live: Array, shared: Any) -> tuple[Columns, Any]:
         (request, values), (now, step) = entries, shared
@@ -88,12 +98,12 @@ def update(
         if spec.shares_home:
             homes, _ = spec.geometry.address(request.keys)
             slots = jnp.where((slots < 0) & request.admitted, homes, slots)
-        change = _Change(slots, grant.inserted, values, grant.stored)
-        storable = request.storable if grant.storable is None else grant.storable
-        storing = live & storable & (slots >= 0) & (rule.takes_gradients | grant.leads)
+        leaders = None if spec.shares_home else grant.leaders
+        change = _Change(slots, grant.inserted, values, grant.stored, leaders, shares)
+        storing = live & grant.storable & (slots >= 0) & (rule.takes_gradients | grant.leads)
         columns, set_aside = _store(spec, rule, step)(columns, change, storing)
         set_aside = jnp.zeros_like(live) if set_aside is None else set_aside & storing
-        return columns, (grant, storable, jnp.where(storing & grant.leads, slots, -1), set_aside)
+        return columns, (grant, jnp.where(storing & grant.leads, slots, -1), set_aside)
 
     return routing.on_shards(spec, body, columns, (request, values), live, (now, step))
 
@@ -146,6 +156,7 @@ def _once_for_each_id(spec: TableSpec, step: Step) -> Step:
             leads=grant.leads & leads,
             inserted=grant.inserted & leads,
             evicted=grant.evicted & leads,
+            storable=request.storable,
         )
 
     return deduplicated
@@ -157,9 +168,10 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
 
         def stored(name: str) -> Array:
             inherited = slots if name == "keys" else jnp.where(change.fresh, -1, slots)
-            return shard.gather(name, inherited)
+            return shard.gather_to_replace(name, inherited)
 
-        values, set_aside = rule(Partition(stored, change.fresh, writes), change.values)
+        partition = Partition(stored, change.fresh, writes, kernels.Kernels(spec.implementation))
+        values, set_aside = rule(partition, change.values)
         shard.replace(slots, change.fresh, values, change.has_row)
         return shard.columns, set_aside
 
@@ -177,23 +189,33 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
 
 def _in_chunks(spec: TableSpec, step: Step) -> Step:
     """On a CPU, a rule's temporaries should stay in the cache, and need no new pages."""
-    size = max(1, _CHUNK_ELEMENTS // spec.dim)
+    size, run = max(1, _CHUNK_ELEMENTS // spec.dim), kernels.Kernels(spec.implementation)
+
+    def summed(change: _Change, heads: Array) -> Columns:
+        assert change.following is not None
+        rows = run.sum_chains(change.values["rows"], change.following, heads, change.shares)
+        return {"rows": rows}
 
     def chunked(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array]:
         count = len(live)
         if count < 2 * size or spec.likely_implementation != "numba":
+            if change.following is not None:
+                heads = jnp.where(live, grouping.positions(live), -1)
+                change = change._replace(values=summed(change, heads))
             return step(columns, change, live)
         # Only live entries are visited, so a batch costs what its distinct IDs do.
-        (order,) = jnp.nonzero(live, size=count + -count % size, fill_value=-1)
-        gather = kernels.Kernels(spec.implementation).gather
+        order, num_live = run.compact(live)
+        order = jnp.pad(order, (0, -count % size), constant_values=-1)
 
         def chunk(index: Array, state: tuple[Columns, Array]) -> tuple[Columns, Array]:
-            taken = lax.dynamic_slice_in_dim(order, index * size, size).astype(jnp.int32)
-            part = jax.tree.map(lambda array: gather(array, taken), change)
+            taken = lax.dynamic_slice_in_dim(order, index * size, size)
+            gather = functools.partial(jax.tree.map, lambda array: run.gather(array, taken))
+            values = gather(change.values) if change.following is None else summed(change, taken)
+            part = _Change(gather(change.slots), gather(change.fresh), values)
             columns, set_aside = step(state[0], part, taken >= 0)
-            return columns, xla.scatter(state[1], taken, set_aside)
+            return columns, run.scatter(state[1], taken, set_aside)
 
-        chunks = (live.sum(dtype=jnp.int32) + (size - 1)) // size
+        chunks = (num_live + (size - 1)) // size
         return lax.fori_loop(0, chunks, chunk, (columns, jnp.zeros_like(live)))
 
     return chunked
@@ -201,18 +223,18 @@ def _in_chunks(spec: TableSpec, step: Step) -> Step:
 
 def _summed_for_each_slot(spec: TableSpec, step: Step) -> Step:
     def summed(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array | None]:
-        leaders = grouping.find_leaders(spec.implementation, change.slots, live)
-        leads = leaders == grouping.positions(live)
-        total = _Change(
-            change.slots,
-            xla.max_to_leaders(change.fresh, leaders),
-            {
-                "rows": kernels.Kernels(spec.implementation).sum_to_leaders(
-                    change.values["rows"], leaders
-                )
-            },
-        )
-        columns, set_aside = step(columns, total, leads)
+        if change.leaders is None:
+            leaders = grouping.find_leaders(spec.implementation, change.slots, live)
+            fresh = xla.max_to_leaders(change.fresh, leaders)
+        else:
+            leaders, fresh = jnp.where(live, change.leaders, -1), change.fresh
+        run = kernels.Kernels(spec.implementation)
+        if spec.on_one_cpu or change.shares:  # Each chunk will add up its own.
+            total = change._replace(fresh=fresh, following=run.chain(leaders))
+        else:
+            sums = run.sum_to_leaders(change.values["rows"], leaders)
+            total = _Change(change.slots, fresh, {"rows": sums})
+        columns, set_aside = step(columns, total, leaders == grouping.positions(live))
         return columns, jax.tree.map(lambda mask: grouping.from_leaders(mask, leaders), set_aside)
 
     return summed

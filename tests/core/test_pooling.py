@@ -87,7 +87,7 @@ def test_a_pooling_kernel_gives_the_sums_of_the_rows(implementation):
     in_step = nnx.jit(jml.committing(lambda layer: padded(layer, WEIGHTS, OFFSETS, "sum")))(layer)
     expected = by_loops(rows, WEIGHTS, "sum")
     np.testing.assert_allclose(in_step.astype(np.float32), expected, rtol=2**-7)
-    sums, *_ = layer.table.pool(ids_of(INDICES), OFFSETS, WEIGHTS, layer.rule.initial_value)
+    sums, *_ = layer.table.pool(ids_of(INDICES), OFFSETS, WEIGHTS, layer.rule.initial)
     np.testing.assert_allclose(sums, expected, atol=1e-5)
 
     frozen = jml.Table(table.quantize().arrays, layer.spec.quantized())

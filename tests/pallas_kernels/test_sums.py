@@ -56,7 +56,8 @@ def conclude(counters, shared, sums):
 
 def test_tally(run):
     arrays = [np.arange(1000, dtype=np.int32) - 600, np.full(1000, 201, np.float32)]
-    got = run(tally, np.uint32([5, 2**31]), [np.uint32(7)], arrays, conclude=conclude)
+    options = {"conclude": conclude, "dtypes": ("int32", "float32")}
+    got = run(tally, np.uint32([5, 2**31]), [np.uint32(7)], arrays, **options)
     chex.assert_trees_all_equal(got, [np.uint32([2**31, 12]), np.int32(-100_500), np.float32(-2)])
 
 

@@ -10,23 +10,28 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jmemlayer.kernels import xla
-from jmemlayer.kernels.numba import ffi, handlers, screening, search_handlers, vectors
-from jmemlayer.kernels.numba.intrinsics import CACHE_LINE, TAG_LANES
+from jmemlayer.kernels import Kernels, composed, hashing, xla
+from jmemlayer.kernels.numba import ffi, screening
+from jmemlayer.kernels.numba.sizes import (
+    CACHE_LINE,
+    CHUNK,
+    COPIED_ROWS,
+    LANES,
+    PACKED_LANES,
+    TAG_LANES,
+)
 
 # Rough costs of an entry, which decide how a batch is divided among threads.
 _SEARCH_NANOSECONDS = 8
-_PADDED_NANOSECONDS = 2  # For kernels whose batches are often mostly padding.
-_BYTES_PER_NANOSECOND = 16
+_PADDED_NANOSECONDS = 4  # For kernels whose batches are often mostly padding.
+_BYTES_PER_NANOSECOND = 8
+_ALONE = 1, 1  # The entries and the cost of a body that cannot be divided among threads.
 
 _CELLS_PER_KEY = 4
-
-sum_to_leaders, tally = xla.scattered_sums, xla.tally  # XLA does these well on a CPU.
 _ELEMENTS_PER_THREAD = 2**20  # In a search. With fewer, a thread wakes too late to be of use.
-
-_BODIES = *handlers.BODIES, *search_handlers.SCAN.values(), *search_handlers.SCREEN.values()
 
 
 def probe(
@@ -35,7 +40,7 @@ def probe(
     _expect(query_tags, jnp.uint32, len(query_keys))
     _expect(homes, jnp.int32, len(query_keys))
     slots = ShapeDtypeStruct(homes.shape, jnp.int32)
-    return _probing(handlers.probe, slots, 0, tags, keys, query_keys, query_tags, homes, **window)
+    return _probing("handlers.probe", slots, 0, tags, keys, query_keys, query_tags, homes, **window)
 
 
 def locate(tags: Array, keys: Array, query_keys: Array, **window: int) -> list[Array]:
@@ -44,7 +49,7 @@ def locate(tags: Array, keys: Array, query_keys: Array, **window: int) -> list[A
     It leaves XLA no arithmetic, and XLA runs such a program on the calling thread. The hand-over
     to another thread would take longer than 2,000 lookups.
     """
-    return _probing(handlers.locate, _located(query_keys), 0, tags, keys, query_keys, **window)
+    return _probing("handlers.locate", _located(query_keys), 0, tags, keys, query_keys, **window)
 
 
 def locate_dequantized(
@@ -52,7 +57,7 @@ def locate_dequantized(
 ) -> list[Array]:
     """`locate`'s results, and then `gather_dequantized`'s. A helping thread wakes once for both."""
     rows = _dequantized(codes, scales, len(query_keys))
-    body, results = handlers.locate_dequantized, [*_located(query_keys), rows]
+    body, results = "handlers.locate_dequantized", [*_located(query_keys), rows]
     cost = _row_nanoseconds(rows)
     return _probing(body, results, cost, tags, keys, query_keys, codes, scales, **window)
 
@@ -62,42 +67,155 @@ def oldest(stamps: Array, homes: Array, **window: int) -> list[Array]:
     _expect(homes, jnp.int32, len(homes))
     results = ShapeDtypeStruct(homes.shape, jnp.int32), ShapeDtypeStruct(homes.shape, jnp.uint32)
     plan = len(homes), _PADDED_NANOSECONDS, *_window(stamps, **window)
-    return _call(handlers.oldest, plan, results, stamps, homes)
+    return _call("slot_handlers.oldest", plan, results, stamps, homes)
 
 
-def claim(stamps: Array, homes: Array, limits: Array, **window: int) -> list[Array]:
+def assign(
+    tags: Array,
+    keys: Array,
+    stamps: Array,
+    query_keys: Array,
+    ranks: Array,
+    new_stamps: Array,
+    limits: Array,
+    known: Array | None = None,
+    rows: tuple[Array, Array] | None = None,
+    *,
+    num_buckets: int,
+    **window: int,
+) -> list[Array]:
+    """It is defined in `composed.py`. All but the lookup is one native call, on one thread."""
+    count, size, checked = len(query_keys), window["bucket_size"], []
+    if rows is not None:
+        finite, _ = inspect_rows(rows[1], ranks >= 0)
+        ranks, checked = xla.demoted(ranks, finite), [rows[0], finite, jnp.zeros_like(finite)]
+    if known is None and num_buckets * size == len(tags):
+        known = locate(tags, keys, query_keys, **window)[0]
+    elif known is None:
+        homes, query_tags = xla.address(query_keys, len(tags), num_buckets, size)
+        known = probe(tags, keys, query_tags, query_keys, homes, **window)
+    _expect(tags, jnp.uint16, len(stamps))
+    _expect(keys, jnp.uint32, len(stamps), 2)
     _expect(stamps, jnp.uint32, len(stamps))
-    _expect(homes, jnp.int32, len(homes))
-    _expect(limits, jnp.uint32, len(homes))
-    results = [ShapeDtypeStruct(each.shape, each.dtype) for each in (stamps, homes, limits)]
-    plan = 1, 1, *_window(stamps, **window)  # To the threads it is one entry: IDs take turns.
-    return _call(handlers.claim, plan, results, stamps, homes, limits, input_output_aliases={1: 0})
+    _expect(query_keys, jnp.uint32, count, 2)
+    for array in ranks, known:
+        _expect(array, jnp.int32, count)
+    for array in new_stamps, limits:
+        _expect(array, jnp.uint32, count)
+    bits, cells = _cells(count)
+    flags = ShapeDtypeStruct((count,), bool)
+    results = _types(tags, keys, stamps, ranks, ranks, new_stamps, flags, query_keys)
+    scratch = _types(cells, query_keys, ranks, ranks)
+    plan = *_ALONE, *_window(stamps, **window), num_buckets, bits
+    operands = tags, keys, stamps, query_keys, ranks, new_stamps, limits, known
+    done = _call("slot_handlers.assign", plan, results + scratch, *operands, in_place=3)
+    return [*done[: len(results)], *checked]
 
 
 def gather(column: Array, slots: Array) -> Array:
     result = ShapeDtypeStruct((len(slots), *column.shape[1:]), column.dtype)
-    return _call(handlers.gather, _row_plan(column, slots), result, column, slots)
+    return _call("handlers.gather", _row_plan(column, slots), result, column, slots)
 
 
 def gather_dequantized(codes: Array, scales: Array, slots: Array) -> Array:
     result = _dequantized(codes, scales, len(slots))
     plan = _row_plan(result, slots)
-    return _call(handlers.gather_dequantized, plan, result, codes, scales, slots)
+    return _call("handlers.gather_dequantized", plan, result, codes, scales, slots)
 
 
 def scatter(column: Array, slots: Array, values: Array) -> Array:
     _expect(values, column.dtype, len(slots), *column.shape[1:])
-    result, plan = ShapeDtypeStruct(column.shape, column.dtype), _row_plan(column, slots)
-    return _call(handlers.scatter, plan, result, column, slots, values, input_output_aliases={1: 0})
+    (result,), plan = _types(column), _row_plan(column, slots)
+    return _call("handlers.scatter", plan, result, column, slots, values, in_place=1)
 
 
 def argmax_by_key(keys: Array, ranks: Array) -> Array:
-    _expect(keys, jnp.uint32, len(keys), min(keys.shape[1], 2))
+    keys = jnp.pad(keys, ((0, 0), (0, 1))) if keys.shape[1] == 1 else keys
+    _expect(keys, jnp.uint32, len(keys), 2)
     _expect(ranks, jnp.int32, len(keys))
-    bits = (_CELLS_PER_KEY * len(keys) - 1).bit_length()
-    results = ShapeDtypeStruct(ranks.shape, jnp.int32), ShapeDtypeStruct((2**bits,), jnp.int32)
-    plan = 1, 1, bits  # To the threads it is one entry, since all keys share the cells.
-    return _call(handlers.argmax_by_key, plan, results, keys, ranks)[0]
+    bits, cells = _cells(len(keys))
+    return _call("slot_handlers.argmax_by_key", (*_ALONE, bits), _types(ranks, cells), keys, ranks)[
+        0
+    ]
+
+
+def inspect_rows(rows: Array, live: Array) -> list[Array]:
+    rows, flags = rows.astype(jnp.float32), ShapeDtypeStruct((len(rows),), bool)
+    _expect(rows, jnp.float32, len(rows), rows.shape[1])
+    _expect(live, jnp.bool_, len(rows))
+    plan = len(rows), _row_nanoseconds(rows) / 2  # It only reads.
+    return _call("step_handlers.inspect_rows", plan, [flags, flags], rows, live)
+
+
+def initialize(rows: Array, keys: Array, wanted: Array, *, values: hashing.InitialValues) -> Array:
+    _expect(keys, jnp.uint32, len(rows), 2)
+    _expect(wanted, jnp.bool_, len(rows))
+    _expect(rows, rows.dtype, len(rows), rows.shape[1])
+    floats, plan = rows.astype(jnp.float32), (len(rows), _SEARCH_NANOSECONDS, values.stream)
+    operands = floats, keys, wanted, np.float32(values.width)
+    done = _call("step_handlers.initialize", plan, _types(floats), *operands, in_place=1)
+    return done[0].astype(values.dtype).astype(rows.dtype)
+
+
+def pool(
+    rows: Array,
+    slots: Array,
+    offsets: Array,
+    extras: dict[str, Array],
+    *,
+    missing: hashing.InitialValues | None,
+) -> Array:
+    """It is defined in `composed.py`."""
+    if rows.dtype != jnp.float32:
+        return composed.pool(Kernels("numba"), rows, slots, offsets, extras, missing=missing)
+    count, lists = len(slots), len(offsets) - 1
+    weights = extras.get("weights", jnp.ones(count, jnp.float32))
+    keys = extras["keys"] if missing else np.zeros((0, 2), np.uint32)
+    stream, width, _ = missing or (0, 0, None)
+    _expect(slots, jnp.int32, count)
+    _expect(offsets, jnp.int32, lists + 1)
+    _expect(weights, jnp.float32, count)
+    _expect(keys, jnp.uint32, count if missing else 0, 2)
+    sums = ShapeDtypeStruct((lists, rows.shape[1]), jnp.float32)
+    plan = lists, _row_nanoseconds(rows) * (1 + count / max(lists, 1)), stream
+    operands = rows, slots, offsets, weights, keys, np.float32(width)
+    return _call("step_handlers.pool", plan, sums, *operands)
+
+
+def chain(leaders: Array) -> list[Array]:
+    _expect(leaders, jnp.int32, len(leaders))
+    return _call("step_handlers.chain", _ALONE, _types(leaders), leaders)
+
+
+def sum_chains(rows: Array, following: Array, heads: Array, shares: xla.Shares | None) -> Array:
+    count = len(following) if shares else 0
+    sources, factors = shares or (np.zeros(0, np.int32), np.zeros(0, np.float32))
+    _expect(rows, jnp.float32, len(rows), rows.shape[1])
+    _expect(following, jnp.int32, len(following))
+    _expect(sources, jnp.int32, count)
+    _expect(factors, jnp.float32, count)
+    sums = ShapeDtypeStruct((len(heads), rows.shape[1]), jnp.float32)
+    operands = rows, following, heads, sources, factors
+    return _call("step_handlers.sum_chains", _row_plan(sums, heads), sums, *operands)
+
+
+def keep_finite(new: list[Array], old: list[Array]) -> list[Array]:
+    if any(array.dtype != jnp.float32 for array in new):
+        return xla.keep_finite(new, old)
+    count = len(new[0])
+    for array, other in zip(new, old, strict=True):
+        _expect(other, jnp.float32, *array.shape)
+    flat = [array.reshape(count, -1) for array in (*new, *old)]
+    plan = count, sum(map(_row_nanoseconds, new)) / 2, len(new)
+    results = _types(*flat[: len(new)], ShapeDtypeStruct((count,), bool))
+    *kept, finite = _call("step_handlers.keep_finite", plan, results, *flat, in_place=len(new))
+    return [*(x.reshape(array.shape) for x, array in zip(kept, new, strict=True)), finite]
+
+
+def compact(flags: Array) -> list[Array]:
+    _expect(flags, jnp.bool_, len(flags))
+    results = ShapeDtypeStruct(flags.shape, jnp.int32), ShapeDtypeStruct((), jnp.int32)
+    return _call("step_handlers.compact", _ALONE, results, flags)
 
 
 def search(
@@ -109,24 +227,23 @@ def search(
     _expect(scales, jnp.float32, slots if codes else 0)
     _expect(allowed, jnp.bool_, 1 if len(allowed) == 1 else count, min(span, slots))
     _expect(start, jnp.int32)
-    chex.assert_is_divisible(math.gcd(span, slots), vectors.LANES)
+    chex.assert_is_divisible(math.gcd(span, slots), LANES)
     _expect(queries, jnp.float32, count, dim)
-    queries = jnp.pad(queries, ((0, 0), (0, -dim % vectors.PACKED_LANES)))
+    queries = jnp.pad(queries, ((0, 0), (0, -dim % PACKED_LANES)))
     padded_dim, width = queries.shape[1], _row_bytes(rows)
     threads = max(1, min(os.cpu_count() or 1, span * dim * count // _ELEMENTS_PER_THREAD))
     sieve = screening.make_sieve(queries, codes)
-    bodies = search_handlers.SCREEN if sieve.screens else search_handlers.SCAN
     # The bytes of each thread's scratch arrays, in the order of `search_handlers`.
-    copied = search_handlers.COPIED_ROWS * width + 4 * vectors.PACKED_LANES
+    copied = COPIED_ROWS * width + 4 * PACKED_LANES
     scratch = [8 * count * k, 4 * len(sieve.units), copied]
     if sieve.screens:
-        listed = search_handlers.CHUNK + vectors.LANES
+        listed = CHUNK + LANES
         scratch += [
             listed,
             4 * listed,
             8 * listed,
-            2 * vectors.LANES * padded_dim,
-            4 * vectors.LANES,
+            2 * LANES * padded_dim,
+            4 * LANES,
         ]
     counters = jnp.zeros((3, 2), jnp.uint32)
     results = [
@@ -137,20 +254,30 @@ def search(
     entries, nanoseconds = ffi.entries_for(threads)
     plan = entries, nanoseconds, entries, width, sieve.margin
     operands = rows, scales, allowed, start, queries, counters, sieve.queries, sieve.units
-    body = bodies[rows.dtype.name]
-    return _call(body, plan, results, *operands, input_output_aliases={6: 2})[:2]
+    body = f"search_handlers.{'screen' if sieve.screens else 'scan'}_{rows.dtype.name}"
+    call = jax.ffi.ffi_call(ffi.register(body), results, input_output_aliases={6: 2})
+    return call(ffi.plan(body, *plan), *operands)[:2]
 
 
-def _call(
-    body: ffi.Body, plan: tuple[Any, ...], results: Any, *operands: Array, **options: Any
-) -> Any:
-    number = _BODIES.index(body)
-    call = jax.ffi.ffi_call(ffi.register(body, number), results, **options)
-    return call(ffi.plan(number, *plan), *operands)
+def _call(body: str, plan: tuple[Any, ...], results: Any, *operands: Any, in_place: int = 0) -> Any:
+    """The first `in_place` operands share their buffers with the first results."""
+    aliases = {1 + index: index for index in range(in_place)}
+    call = jax.ffi.ffi_call(ffi.register(body), results, input_output_aliases=aliases)
+    return call(ffi.plan(body, *plan), *operands)
+
+
+def _types(*arrays: Any) -> list[ShapeDtypeStruct]:
+    return [ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def _cells(count: int) -> tuple[int, ShapeDtypeStruct]:
+    """The scratch array in which `count` keys are grouped, and the logarithm of its size."""
+    bits = (_CELLS_PER_KEY * count - 1).bit_length()
+    return bits, ShapeDtypeStruct((2**bits,), jnp.int32)
 
 
 def _probing(
-    body: ffi.Body,
+    body: str,
     results: Any,
     more_nanoseconds: float,
     tags: Array,
@@ -198,6 +325,7 @@ def _dequantized(codes: Array, scales: Array, count: int) -> ShapeDtypeStruct:
 
 
 def _expect(array: Array, dtype: Any, *shape: int) -> None:
-    chex.assert_shape(array, shape)
-    if array.dtype != dtype:
-        raise TypeError(f"expected {jnp.dtype(dtype)}{list(shape)}, not {array.dtype}")
+    if (array.dtype, array.shape) != (dtype, shape):
+        raise TypeError(
+            f"expected {jnp.dtype(dtype)}{list(shape)}, not {array.dtype}{list(array.shape)}"
+        )

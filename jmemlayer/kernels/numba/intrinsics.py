@@ -3,23 +3,21 @@
 import functools
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from jmemlayer.kernels import hashing
-
-CACHE_LINE = 64
-TAG_LANES = 32
+from jmemlayer.kernels.numba.sizes import CACHE_LINE, TAG_LANES
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
 
-# Numba's reference counting and division checks have no use on borrowed buffers.
-inlined = numba.njit(forceinline=True, error_model="numpy", _nrt=False)
+# Numba's reference counting and division checks have no use on borrowed buffers. `njit` would
+# compile a function again for each constant that it is called with.
+inlined: Any = register_jitable(forceinline=True, error_model="numpy", _nrt=False)
 
 
 @intrinsic
@@ -134,8 +132,10 @@ def prefetch(_typing: Any, address: Any) -> Any:
 
 @inlined
 def prefetch_bytes(address: int, count: int) -> None:
-    for line in range(address & -CACHE_LINE, address + count, CACHE_LINE):
+    line = address & -CACHE_LINE
+    while line < address + count:
         prefetch(line)
+        line += CACHE_LINE
 
 
 @intrinsic
@@ -188,6 +188,22 @@ def address_of(_typing: Any, low: Any, high: Any, num_buckets: Any, bucket_size:
         return context.make_tuple(builder, pair, [word.value for word in words])
 
     return pair(*[types.uint32] * 4), emit
+
+
+@intrinsic
+def random_bits(_typing: Any, low: Any, high: Any, stream: Any) -> Any:
+    """`hashing.random_bits`, compiled."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return hashing.random_bits(*(_Word(builder, arg) for arg in args)).value
+
+    return types.int32(*[types.uint32] * 3), emit
+
+
+@inlined
+def index_at(array: int, position: int) -> Any:
+    """An element of an int32 array, such as a slot, widened for arithmetic on addresses."""
+    return np.int64(load(np.int32, array, position))
 
 
 @inlined

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jmemlayer.kernels.numba.vectors import LANES, PACKED_NORM, SMALLEST_NORM, TILE_QUERIES
+from jmemlayer.kernels.numba.sizes import LANES, PACKED_NORM, SMALLEST_NORM, TILE_QUERIES
 
 _FEWEST_SCREENED = 8  # For fewer queries, a scan is faster.
 _MOST_SCREENED_DIM = 4096  # Well past it, rounding could take a packed float out of int16.

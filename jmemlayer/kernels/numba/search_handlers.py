@@ -14,7 +14,7 @@ import numpy as np
 
 from jmemlayer.jax_internals.ffi_layout import ARGUMENT, RESULT
 from jmemlayer.kernels.numba import heaps
-from jmemlayer.kernels.numba.ffi import data, dimension, setting
+from jmemlayer.kernels.numba.frames import data, dimension, setting
 from jmemlayer.kernels.numba.intrinsics import (
     atomic_add,
     copy_bytes,
@@ -23,19 +23,14 @@ from jmemlayer.kernels.numba.intrinsics import (
     lowest_bit,
     store,
 )
+from jmemlayer.kernels.numba.sizes import CHUNK, COPIED_ROWS, LANES, TILE_QUERIES, TILE_ROWS
 from jmemlayer.kernels.numba.vectors import (
-    LANES,
     RUN,
-    TILE_QUERIES,
-    TILE_ROWS,
     inner_product,
     pack_rows,
     sift_group,
     sift_tile,
 )
-
-CHUNK = 4096  # Slots.
-COPIED_ROWS = 2 * LANES  # At the column's end, where a vector could run past the buffer.
 
 # The arguments, the results and scratch arrays, the settings, and the counters.
 _ROWS, _SCALES, _ALLOWED, _START, _QUERIES, _, _SIFTING_QUERIES, _QUERY_UNITS = range(1, 9)
@@ -296,7 +291,3 @@ def screen_bfloat16(frame: int, start: int, stop: int) -> None:
 
 def screen_int8(frame: int, start: int, stop: int) -> None:
     _screen(frame, np.int8, stop - start)
-
-
-SCAN = {"float32": scan_float32, "bfloat16": scan_bfloat16, "int8": scan_int8}
-SCREEN = {"float32": screen_float32, "bfloat16": screen_bfloat16, "int8": screen_int8}

@@ -16,13 +16,16 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from jmemlayer.kernels.numba.intrinsics import emit_prefetch
+from jmemlayer.kernels.numba.sizes import (
+    LANES,
+    PACKED_LANES,
+    PACKED_NORM,
+    SMALLEST_NORM,
+    TILE_QUERIES,
+    TILE_ROWS,
+)
 
-LANES = 8
 RUN = LANES // 2
-PACKED_LANES = 2 * LANES  # The int16 values in a vector.
-TILE_ROWS, TILE_QUERIES = 4, 2 * LANES  # The sums of a tile stay in registers.
-PACKED_NORM = 32_000  # Each element fits int16, and each inner product int32.
-SMALLEST_NORM = 1e-15  # Below it, squares underflow.
 
 _PAIRS_PER_TURN = 2
 # Adding it rounds a float32 to an integer, and leaves that in the low bits.
