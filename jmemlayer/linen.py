@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import optax
 import yaml
 from flax import nnx, serialization
@@ -23,8 +22,8 @@ from jax.typing import DTypeLike
 from jmemlayer.kernels import Implementation
 from jmemlayer.layers import commit, hash_embedding, memory_layer
 from jmemlayer.layers.pooling import Pooling
-from jmemlayer.table.eviction import LRU, Eviction
-from jmemlayer.table.geometry import DEFAULT_PROBE
+from jmemlayer.table import defaults
+from jmemlayer.table.eviction import Eviction
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Lookup
 
@@ -37,14 +36,14 @@ class _TableModule(nn.Module):
     capacity: int
     dim: int
     num_features: int = 0
-    eviction: Eviction = LRU()
-    admission: float = 1.0
-    max_probe: int = DEFAULT_PROBE
+    eviction: Eviction = defaults.EVICTION
+    admission: float = defaults.ADMISSION
+    max_probe: int = defaults.MAX_PROBE
     num_buckets: int | None = None
-    dtype: DTypeLike = jnp.float32
+    dtype: DTypeLike = defaults.DTYPE
     mesh: Mesh | None = None
     axes: str | Sequence[str] | None = None
-    implementation: Implementation = "auto"
+    implementation: Implementation = defaults.IMPLEMENTATION
 
     @nn.nowrap
     def _declare(self, create: Callable[..., Any], **renamed: Any) -> Any:
@@ -56,7 +55,10 @@ class _TableModule(nn.Module):
         return self.variable("tables", "layer", lambda: create(**options), unbox=False)
 
     def read(self, ids: Int64) -> Lookup:
-        """What serving sees: each ID's stored row and features, or a miss. It has no gradient."""
+        """Returns the stored row and features of each of `ids`, as serving would see them.
+
+        An ID that is not stored gives zeros and `found=False`. There is no gradient.
+        """
         return self.stored.value.read(ids)
 
 
@@ -64,27 +66,35 @@ class MemoryLayer(_TableModule):
     """A cache of the item tower's output, which training writes and serving reads.
 
     Its writes are committed by `linen.value_and_grad` or `linen.committing`; `init` makes none.
+    `linen.committing` has an example.
 
     Attributes:
-        capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+        capacity: The number of slots, each of which holds one ID. It is rounded up. Allow 4
+            slots for every 3 IDs.
         dim: The width of a row.
-        num_features: The int64 values that are kept beside each row.
-        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
-        admission: The probability that a write adds an ID that is new.
-        max_probe: The number of slots in which an ID may live.
-        num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32, bfloat16, or int8, which holds just what serving reads.
+        num_features: How many int64 values, such as an item's author, are kept beside each row.
+        eviction: Which ID gives way when a new one finds no free slot: `LRU()`, the default, or
+            `TTL(...)`. With None, the new ID is refused.
+        admission: The probability that a write adds a new ID; by default 1. A lower one keeps
+            rare IDs out.
+        max_probe: The number of neighbouring slots in which an ID may live; by default 255.
+        num_buckets: The number of pieces into which the table can be sharded. By default it
+            grows with the capacity, up to 1,024.
+        dtype: The rows' type: float32 (the default), bfloat16, or int8, which holds just what
+            serving reads.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
-        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+        implementation: Which kernels run: "numba", "pallas", "pallas_interpret" or "xla". The
+            default, "auto", picks the best for the device.
         read_order: Whether training sees the cache "after" its own write, or "before" it.
         optimizer: None for Writeback. With an optax transformation, rows descend an L2 loss.
     """
 
-    read_order: Literal["after", "before"] = "after"
+    read_order: Literal["after", "before"] = defaults.READ_ORDER
     optimizer: optax.GradientTransformation | None = None
 
     def setup(self) -> None:
+        """Internal: declares the variable that holds the table."""
         self.stored = self._declare(memory_layer.MemoryLayer, read=self.read_order)
 
     def __call__(
@@ -99,7 +109,21 @@ class MemoryLayer(_TableModule):
         background: Any = False,
         deterministic: bool = False,
     ) -> Array:
-        """Caches the tower's `rows`, as `write_and_read` does, and returns only its rows."""
+        """Caches the tower's `rows`, and returns the rows on which to compute the loss.
+
+        It is `write_and_read` without the features.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            rows: The item tower's output: `[*ids.shape, dim]`.
+            features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
+            store: Rows to cache in place of `rows`, such as the tower's output without dropout.
+            mask: False for padding, which is not written.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
+            background: True, for all IDs or for each, refreshes a row without counting as a use.
+                It suits pool items, which then never evict an item in use.
+            deterministic: Reads the cache and writes nothing, for evaluation.
+        """
         options = {"store": store, "mask": mask, "feature": feature, "background": background}
         return self.write_and_read(ids, rows, features, **options, deterministic=deterministic).rows
 
@@ -118,12 +142,12 @@ class MemoryLayer(_TableModule):
         """Records a write of the tower's `rows`, and returns what the loss should be computed on.
 
         Args:
-            ids: Of any shape.
-            rows: `[*ids.shape, dim]`.
+            ids: The IDs, in an array of any shape.
+            rows: A row for each ID: `[*ids.shape, dim]`.
             features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
             store: Rows to cache in place of `rows`, such as the tower's output without dropout.
             mask: False for padding, which is not written.
-            feature: Whose lifetime applies, if the `TTL` has several.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
             background: True, for all IDs or for each, refreshes a row without counting as a use.
             deterministic: Returns `read(ids)` and writes nothing, for evaluation.
         """
@@ -143,39 +167,57 @@ class MemoryLayer(_TableModule):
         feature: str | None = None,
         background: Any = False,
     ) -> None:
-        """Records a write with no loss, as for pool items. `write_and_read` lists the arguments."""
+        """Caches `rows` that the loss does not use, such as those of pool items.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            rows: The item tower's output: `[*ids.shape, dim]`.
+            features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
+            mask: False for padding, which is not written.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
+            background: True, for all IDs or for each, refreshes a row without counting as a use.
+                It suits pool items, which then never evict an item in use.
+        """
         if not self.is_initializing():
             layer = self.stored.value
             layer.write(ids, rows, features, mask=mask, feature=feature, background=background)
 
 
 class HashEmbedding(_TableModule):
-    """An embedding over raw 64-bit IDs, which `linen.value_and_grad` trains.
+    """An embedding over raw 64-bit IDs, with no vocabulary and no collisions.
+
+    `linen.value_and_grad` trains it, and has an example.
 
     Attributes:
-        capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+        capacity: The number of slots, each of which holds one ID. It is rounded up. Allow 4
+            slots for every 3 IDs.
         dim: The width of a row.
-        num_features: The int64 values that are kept beside each row.
-        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
-        admission: The probability that a step adds an ID that is new.
-        max_probe: The number of slots in which an ID may live.
-        num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32 or bfloat16.
+        num_features: How many int64 values, such as an item's author, are kept beside each row.
+        eviction: Which ID gives way when a new one finds no free slot: `LRU()`, the default, or
+            `TTL(...)`. With None, the new ID is refused.
+        admission: The probability that a write adds a new ID; by default 1. A lower one keeps
+            rare IDs out.
+        max_probe: The number of neighbouring slots in which an ID may live; by default 255.
+        num_buckets: The number of pieces into which the table can be sharded. By default it
+            grows with the capacity, up to 1,024.
+        dtype: The rows' type: float32 (the default) or bfloat16.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
-        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+        implementation: Which kernels run: "numba", "pallas", "pallas_interpret" or "xla". The
+            default, "auto", picks the best for the device.
         optimizer: Any element-wise optax optimizer. The default is `rowwise_adagrad(0.05)`.
-        init_scale: The standard deviation of a new row, which is uniform.
-        seed: With the ID, it decides the new row.
+        init_scale: The standard deviation of a new row's uniform values; by default 0.01.
+        seed: A new row depends only on this and on its ID.
         fallback: With "home", an ID that has no slot shares the row in its home slot.
     """
 
     optimizer: optax.GradientTransformation = hash_embedding.DEFAULT_OPTIMIZER
-    init_scale: float = 0.01
+    init_scale: float = defaults.INIT_SCALE
     seed: int = 0
     fallback: Literal["home"] | None = None
 
     def setup(self) -> None:
+        """Internal: declares the variable that holds the table."""
         self.stored = self._declare(hash_embedding.HashEmbedding)
 
     def __call__(
@@ -189,15 +231,17 @@ class HashEmbedding(_TableModule):
         feature: str | None = None,
         deterministic: bool = False,
     ) -> Array:
-        """Each ID's row. An ID that is not stored gets its initial row in a step; elsewhere, zeros.
+        """Returns each ID's row; or with `pooling`, one row for each list of IDs.
+
+        An ID that is not stored gets its initial row in a training step, and zeros elsewhere.
 
         Args:
-            ids: Of any shape.
+            ids: The IDs, in an array of any shape.
             mask: False for padding, which gives zeros and is not trained.
             weights: A factor for each ID's row. It is differentiable.
             offsets: Cuts flat `ids` into jagged lists: list `i` is `ids[offsets[i]:offsets[i+1]]`.
             pooling: "sum" or "mean" combines the rows of each list.
-            feature: Whose lifetime applies, if the `TTL` has several.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
             deterministic: Freezes the layer for this call.
         """
         lists = {"weights": weights, "offsets": offsets, "pooling": pooling}
@@ -214,7 +258,7 @@ def value_and_grad(
     skip_if: Callable[[Array, Any], Array] | None = None,
     now: Any = None,
 ) -> Callable[..., Any]:
-    """`jax.value_and_grad` over `variables["params"]`, which also commits the layers' writes.
+    """Differentiates a loss with respect to `variables["params"]`, and updates the tables.
 
     The function that it returns gives `(loss, grads), variables`. These variables have the new
     tables, and everything else as it was.
@@ -228,6 +272,15 @@ def value_and_grad(
         skip_if: Given the loss and gradients, whether your optimizer skips this step; if so,
             `HashEmbedding`s skip it too. They always do when a gradient is not finite.
         now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> users, ids = HashEmbedding(capacity=100, dim=2), jml.int64([7])
+        >>> variables = users.init(jax.random.key(0), ids)
+        >>> step = value_and_grad(lambda variables: users.apply(variables, ids).sum())
+        >>> (loss, grads), variables = step(variables)
+        >>> users.apply(variables, ids, method="read").found.tolist()
+        [True]
     """
 
     def unwrapped(grads: Any) -> Any:
@@ -254,11 +307,22 @@ def value_and_grad(
 
 
 def committing(function: Callable[..., Any], *, now: Any = None) -> Callable[..., Any]:
-    """`function`, made to commit its `MemoryLayer` writes and return `result, variables`.
+    """Wraps `function` so that its writes to `MemoryLayer`s are stored. Nothing is trained.
+
+    The wrapped function returns `result, variables`, and these variables have the new tables.
 
     Args:
         function: `function(variables, *args, **kwargs)`, which passes `variables` to `apply`.
         now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> cache = MemoryLayer(capacity=100, dim=2)
+        >>> ids, rows = jml.int64([7]), jax.numpy.ones((1, 2))
+        >>> variables = cache.init(jax.random.key(0), ids, rows)
+        >>> _, variables = committing(cache.apply)(variables, ids, rows)
+        >>> cache.apply(variables, ids, method="read").rows.tolist()
+        [[1.0, 1.0]]
     """
 
     @functools.wraps(function)

@@ -39,21 +39,33 @@ class _Observation(NamedTuple):
 
 
 class Capture:
-    """Takes a model's changes from `add`, and from a hook that it sets on the model's layers.
+    """Follows what training changes in a model, and cuts those changes into deltas.
 
-    Copies of the model that were made earlier, as by `nnx.split`, lack the hook. A step on such a
-    copy hands its changes over with `collect(model)`.
+    `serving.Streamer` runs one for you. Use it directly to carry deltas in a way of your own; it
+    starts no thread.
+
+    Changes reach it in two ways. It sets a hook on the model's layers, which reports each write.
+    A copy of the model that was made earlier, as by `nnx.split`, lacks that hook: a step on such a
+    copy gathers its changes with `collect(model)`, and you pass them to `add`.
 
     Under `jax.distributed`, every process calls the constructor, `add`, `observe`, `audit` and
     `reset` together, and only the first has anything to cut. The other methods suit any thread.
 
     Args:
-        model: Deltas start from its present state.
+        model: The model to follow. Deltas start from its present state.
         tables: The paths of the layers to follow; by default, all.
-        parameters: The present values of the dense parameters, which need not be sent.
+        parameters: The present values of the dense parameters, by name. Only changes are sent.
         clock: Gives each delta's `changed_at`.
         gated: If true, a cut takes a replica only to a state that was observed, and that passed.
             It is then one delta, as far as that has room, so that no request sees a part of it.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> cache = jml.MemoryLayer(capacity=100, dim=2)
+        >>> capture = Capture({"items": cache})
+        >>> jml.committing(jml.MemoryLayer.write)(cache, jml.int64([7]), np.ones((1, 2)))
+        >>> [delta.num_rows for delta in capture.cut()]
+        [1]
     """
 
     def __init__(
@@ -87,7 +99,7 @@ class Capture:
             layer.on_change = Tap(path, self._enqueue, self._note_replaced)
 
     def add(self, changes: Iterable[Record]) -> None:
-        """Takes what a step gathered with `collect`. It does not wait for the step."""
+        """Takes the `changes` that a step gathered with `collect`, without waiting for the step."""
         for record in changes:
             if record.path in self._layers:
                 self._enqueue(record)
@@ -97,9 +109,12 @@ class Capture:
     def observe(
         self, model: Any, parameters: Mapping[str, Any] | None = None, passed: bool = True
     ) -> None:
-        """Copies dense `parameters` for the next cut, and checks that no write went unseen.
+        """Notes the model's present state, for the next cut, and checks that no write was missed.
 
-        Unless this state `passed`, nothing is cut until a later one does.
+        Args:
+            model: The model as it is now.
+            parameters: Its dense parameters, by name. They are copied.
+            passed: Whether this state may be served. If not, nothing is cut until a later one may.
         """
         tables = self._tables(model)
         # The next step may donate the model's own arrays.
@@ -117,7 +132,7 @@ class Capture:
                 )
 
     def audit(self, model: Any) -> None:
-        """Checks that the changes so far add up to the tables, which it reads whole.
+        """Checks that the changes so far add up to the tables of `model`, which it reads whole.
 
         It finds what `observe` cannot: other contents under the same counters, as after restoring
         another run's checkpoint of the same step. It waits for the last step.
@@ -130,7 +145,11 @@ class Capture:
                     self._replaced.setdefault(path, "differs from the changes that were captured")
 
     def coalesce(self, wait: bool = True) -> None:
-        """Merges what is queued. Without `wait`, it leaves what the device has yet to compute."""
+        """Merges the queued changes, keeping only the newest contents of each slot.
+
+        Args:
+            wait: If false, it leaves in the queue what the device has yet to compute.
+        """
         with self._lock:
             self._drain(wait)
             if self._expected:
@@ -140,10 +159,13 @@ class Capture:
                 history.expect(revision, seen_before)
 
     def cut(self, wait: bool = True) -> list[Delta]:
-        """The changes since the last cut, in deltas to be applied in order.
+        """Returns the changes since the last cut, as deltas to be applied in order.
 
-        It includes every step before the last `observe` or `add`, unless `wait` is false. It is
-        empty while the changes are `held`.
+        The list is empty while the changes are `held`.
+
+        Args:
+            wait: If true, it waits for every step before the last `observe` or `add`. If false, it
+                takes only the steps that have ended.
         """
         with self._lock:
             self.coalesce(wait)
@@ -169,7 +191,12 @@ class Capture:
             return deltas
 
     def reset(self, model: Any, parameters: Mapping[str, Any] | None = None) -> None:
-        """Forgets all changes. Deltas start again from this state."""
+        """Forgets all changes, so that deltas start again from the present state.
+
+        Args:
+            model: The model as it is now.
+            parameters: Its dense parameters, by name.
+        """
         tables = self._tables(model)
         present = _counters(tables), dict(parameters or {})
         counters, values = jax.tree.map(np.array, _addressable(present))
@@ -204,6 +231,7 @@ class Capture:
 
     @property
     def pending_rows(self) -> int:
+        """The number of merged rows that await a cut."""
         return sum(pending.count for pending in self._pending.values())
 
     @property

@@ -12,34 +12,62 @@ _REDIS_SCHEMES = ("redis", "rediss")
 
 
 class Log(Protocol):
-    """Messages by sequence number, from 1. Any method may raise while the log is out of reach."""
+    """Carries messages from a trainer to its predictors. `open_log` makes one.
+
+    Messages are numbered from 1. Any method may raise while the log is out of reach.
+    """
 
     def append(self, sequence: int, message: bytes) -> int:
-        """Returns the head that it found. Repeating an append that may have failed is safe."""
+        """Adds a message. It is safe to repeat a call that may have failed.
+
+        Args:
+            sequence: The message's number.
+            message: What `encode` returned.
+
+        Returns:
+            The highest number that the log held before.
+        """
 
     def read(self, after: int, timeout: float = 0) -> list[bytes]:
-        """Some of the messages that follow `after`, waiting up to `timeout` seconds for one."""
+        """Returns some of the next messages, in order.
+
+        Args:
+            after: The number of the last message that the reader has.
+            timeout: The seconds to wait if there is none yet.
+        """
 
     def head(self) -> int:
         """The highest sequence number, or 0."""
 
     def report(self, sequence: int) -> None:
-        """A reader's way to tell the writer that a message is missing or damaged."""
+        """Tells the writer that the message numbered `sequence` is missing or damaged."""
 
     def reported(self) -> int:
         """The highest sequence number that a reader has reported, or 0."""
 
     def trim(self, before: int) -> None:
-        """Removes the messages with lower numbers."""
+        """Removes the messages whose numbers are lower than `before`."""
 
     def destroy(self) -> None:
         """Removes the whole epoch."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Releases the log's connection, if it has one."""
 
 
 def open_log(location: str | Path, epoch: int) -> Log:
-    """The log of `epoch`, in a folder or at a `redis://` URL. It connects on first use."""
+    """Opens the log of one epoch of a run. It connects on first use.
+
+    Args:
+        location: A folder, or a `redis://` URL.
+        epoch: Each start of a trainer opens a new one.
+
+    Example:
+        >>> log = open_log("deltas", epoch=1)
+        >>> _ = log.append(1, b"a message")
+        >>> log.read(after=0)
+        [b'a message']
+    """
     if not is_url(location):
         return FolderLog(paths.local(location), epoch)
     without_password(str(location))  # Refuses a URL whose password redis-py's errors would show.

@@ -24,6 +24,8 @@ _ALIGNMENT = 16
 
 
 class Channel(enum.IntEnum):
+    """What a delta carries. A predictor reports the freshness of each channel separately."""
+
     CACHE = 0  # The rows of `MemoryLayer`s.
     PARAMETERS = 1  # The rows of `HashEmbedding`s, and dense parameters; behind a gate, everything.
 
@@ -47,7 +49,7 @@ class Rows(NamedTuple):
     entries: Mapping[str, np.ndarray]  # By column.
 
     def check(self, spec: TableSpec) -> None:
-        """Raises `FormatError` unless these are slots of a table of `spec`."""
+        """Raises `FormatError` unless these rows fit a table of this `spec`."""
         given = {name: (array.shape[1:], array.dtype) for name, array in self.entries.items()}
         wanted = {name: (shape, np.dtype(dtype)) for name, shape, dtype in spec.columns}
         if given != wanted:
@@ -68,10 +70,20 @@ class Delta(NamedTuple):
 
     @property
     def num_rows(self) -> int:
+        """The number of rows in all of its tables."""
         return sum(len(rows.slots) for rows in self.tables.values())
 
 
 def encode(position: Position, delta: Delta) -> bytes:
+    """Turns a delta into a message for a log. `decode` is its inverse, and has an example.
+
+    Args:
+        position: The message's place in the run.
+        delta: The changes.
+
+    Raises:
+        FormatError: The message would have more than 256 MiB.
+    """
     arrays: list[np.ndarray] = []
 
     def listed(named: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -94,7 +106,20 @@ def encode(position: Position, delta: Delta) -> bytes:
 
 
 def decode(data: bytes) -> tuple[Position, Delta]:
-    """The arrays are views of `data`. Raises `FormatError` for anything but an intact message."""
+    """Reads a message that `encode` wrote.
+
+    Args:
+        data: The message. The arrays that come back are views of it.
+
+    Raises:
+        FormatError: It is damaged, cut short, or of another version.
+
+    Example:
+        >>> sent = Delta(Channel.PARAMETERS, tables={}, parameters={"bias": np.ones(2)})
+        >>> position, delta = decode(encode(Position(epoch=1, sequence=5), sent))
+        >>> position.version, delta.parameters["bias"].tolist()
+        ('1.5', [1.0, 1.0])
+    """
     if len(data) < _HEADER.size + _CHECKSUM.size or not data.startswith(MAGIC):
         raise FormatError("a message is cut short, or is not a jmemlayer delta")
     _, version, channel, epoch, sequence, changed_at, index_size = _HEADER.unpack_from(data)

@@ -47,6 +47,17 @@ def collect(model: Any = None, tables: Collection[str] | None = None) -> Iterato
             those of layers that a `Streamer` or a `Capture` has hooked are.
         tables: The paths of the layers of `model` to gather; by default, all. `Streamer.tables`
             spares the step the work for tables that are not served.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> from flax import nnx
+        >>> @nnx.jit
+        ... def step(cache, ids, rows):
+        ...     with collect(cache) as changes:
+        ...         jml.committing(jml.MemoryLayer.write)(cache, ids, rows)
+        ...     return changes
+        >>> len(step(jml.MemoryLayer(capacity=100, dim=2), jml.int64([7]), jnp.ones((1, 2))))
+        1
     """
     layers = table_layers(model)
     if unknown := set(tables or ()) - set(layers):

@@ -43,14 +43,15 @@ def value_and_grad(
     skip_if: Callable[[Array, Any], Array] | None = None,
     now: Any = None,
 ) -> Callable[..., Any]:
-    """`nnx.value_and_grad` over the first argument, which then commits that model's writes.
+    """Differentiates a loss as `nnx.value_and_grad` does, and then updates the model's tables.
 
-    `MemoryLayer`s store their rows, and `HashEmbedding`s step the rows that have a gradient. The
-    gradients returned are those of the other parameters, for your own optimizer.
+    The model is the first argument. Its `MemoryLayer`s store the rows that they were given, and its
+    `HashEmbedding`s take an optimizer step on the rows that have a gradient. The gradients that
+    come back are those of the other parameters, for your own optimizer.
 
     Args:
-        loss_fn: `loss_fn(model, *args, **kwargs)`.
-        has_aux: `loss_fn` returns `(loss, aux)`.
+        loss_fn: The loss, which is called as `loss_fn(model, *args, **kwargs)`.
+        has_aux: Whether `loss_fn` returns `(loss, aux)`.
         wrt: The variables to differentiate. A `HashEmbedding` is trained if this would select an
             `nnx.Param` inside it, and is otherwise frozen.
         loss_scale: Multiplies the loss during differentiation. All that comes back is unscaled.
@@ -59,6 +60,17 @@ def value_and_grad(
         skip_if: Given the loss and gradients, whether your optimizer skips this step; if so,
             `HashEmbedding`s skip it too. They always do when a gradient is not finite.
         now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
+
+    Returns:
+        A function with the arguments of `loss_fn`, which returns `loss, grads`.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> users = jml.HashEmbedding(capacity=100, dim=2)
+        >>> step = nnx.jit(jml.value_and_grad(lambda users, ids: users(ids).sum()))
+        >>> loss, grads = step(users, jml.int64([7, 2**40]))
+        >>> int(users.table.size)
+        2
     """
     check_count("microbatches", microbatches, 2**31)
     dense = nnx.All(wrt, nnx.Not((TableState, TableMetrics)))
@@ -76,7 +88,8 @@ def value_and_grad(
         trainable = [layer.rule.takes_gradients and index not in frozen for index, layer in layers]
         zeros: list[Any] = [None] * len(trainable)
         if any(trainable):
-            # A row's gradient is that of zeros added to it. A dry run finds their shapes.
+            # To get the gradient of each looked-up row, zeros are added to it and differentiated.
+            # They must be inputs, so a first trace of the loss finds their shapes.
             def dry_run() -> Records:
                 return forward(*nnx.clone((model, None, args, kwargs)))[1][2]
 
@@ -112,11 +125,19 @@ def value_and_grad(
 
 
 def committing(function: Callable[..., Any], *, now: Any = None) -> Callable[..., Any]:
-    """`function`, made to commit the model's `MemoryLayer` writes afterwards. Nothing is trained.
+    """Wraps `function` so that its writes to `MemoryLayer`s are stored. Nothing is trained.
 
     Args:
         function: `function(model, *args, **kwargs)`, such as a step that only caches pool items.
         now: The tables' clock: a step, or the event time in seconds. By default it advances by 1.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> cache = jml.MemoryLayer(capacity=100, dim=2)
+        >>> store = jml.committing(lambda cache, ids, rows: cache.write(ids, rows))
+        >>> store(cache, jml.int64([7]), jnp.ones((1, 2)))
+        >>> cache.read(jml.int64([7, 8])).found.tolist()
+        [True, False]
     """
 
     @functools.wraps(function)
@@ -130,7 +151,20 @@ def committing(function: Callable[..., Any], *, now: Any = None) -> Callable[...
 
 
 def metrics(model: Any) -> dict[str, Metrics]:
-    """What the last step did to each layer, by its path. One that it left alone has zeros."""
+    """Returns what the last step did to each table of a model, by the path of its layer.
+
+    Args:
+        model: An NNX module, or a Linen module's variables. A layer that the step left alone
+            reports zeros, and its occupancy.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> cache = jml.MemoryLayer(capacity=100, dim=2)
+        >>> store = jml.committing(lambda cache, ids, rows: cache.write(ids, rows))
+        >>> store(cache, jml.int64([7]), jnp.ones((1, 2)))
+        >>> int(jml.metrics({"items": cache})["items"].inserts)
+        1
+    """
     return {path: layer.metrics for path, layer in table_layers(model).items()}
 
 

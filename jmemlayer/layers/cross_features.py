@@ -9,7 +9,9 @@ from jmemlayer.table.results import Lookup
 
 
 def count_overlap(history: Int64, item: Lookup | Int64, mask: Array | None = None) -> Array:
-    """For each of an item's features, how many entries of the history equal it.
+    """Counts, for each of an item's features, the entries of a history that equal it.
+
+    For example, it can count how many of the authors that a user follows wrote this item.
 
     Args:
         history: `[..., length]`. Its leading axes broadcast against the item's.
@@ -19,9 +21,10 @@ def count_overlap(history: Int64, item: Lookup | Int64, mask: Array | None = Non
     Returns:
         int32 `[..., num_features]`.
 
-    >>> from jmemlayer import int64
-    >>> count_overlap(int64([7, 2**40, 7]), int64([[7, 0], [2**40, 5]])).tolist()
-    [[2, 0], [1, 0]]
+    Example:
+        >>> from jmemlayer import int64
+        >>> count_overlap(int64([7, 2**40, 7]), int64([[7, 0], [2**40, 5]])).tolist()
+        [[2, 0], [1, 0]]
     """
     history = as_int64(history, "history")
     features = item.features if isinstance(item, Lookup) else as_int64(item, "features")

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 from jax.sharding import Mesh
@@ -18,9 +17,9 @@ from jmemlayer.kernels.hashing import InitialValues
 from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
 from jmemlayer.layers.pooling import Lists, Pooling
 from jmemlayer.layers.table_layer import TableLayer
-from jmemlayer.table import batches
-from jmemlayer.table.eviction import LRU, Eviction
-from jmemlayer.table.geometry import DEFAULT_PROBE, check_count
+from jmemlayer.table import batches, defaults
+from jmemlayer.table.eviction import Eviction
+from jmemlayer.table.geometry import check_count
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.shard import Columns
 from jmemlayer.table.table import make_spec
@@ -49,26 +48,42 @@ class Descent:
 
 
 class HashEmbedding(TableLayer):
-    """An embedding that `jml.value_and_grad` trains, touching only the batch's rows.
+    """A trainable embedding over raw 64-bit IDs, with no vocabulary and no collisions.
+
+    An ID gets its own row when it is first trained on. `jml.value_and_grad` trains the layer with
+    its own optimizer, and touches only the rows of the batch.
 
     Args:
-        capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+        capacity: The number of slots, each of which holds one ID. It is rounded up. Allow 4
+            slots for every 3 IDs.
         dim: The width of a row.
         optimizer: Any element-wise optax optimizer, or `rowwise_adagrad`. It is applied to each
             row by itself. The default is `rowwise_adagrad(0.05)`.
-        init_scale: The standard deviation of a new row, which is uniform.
-        seed: With the ID, it decides the new row.
+        init_scale: The standard deviation of a new row's uniform values; by default 0.01.
+        seed: A new row depends only on this and on its ID.
         fallback: With "home", an ID that has no slot shares the row in its home slot, as in the
             hashing trick. By default it is a miss.
-        num_features: The int64 values that are kept beside each row.
-        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
-        admission: The probability that a write adds an ID that is new.
-        max_probe: The number of slots in which an ID may live.
-        num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32 or bfloat16.
+        num_features: How many int64 values, such as an item's author, are kept beside each row.
+        eviction: Which ID gives way when a new one finds no free slot: `LRU()`, the default, or
+            `TTL(...)`. With None, the new ID is refused.
+        admission: The probability that a write adds a new ID; by default 1. A lower one keeps
+            rare IDs out.
+        max_probe: The number of neighbouring slots in which an ID may live; by default 255.
+        num_buckets: The number of pieces into which the table can be sharded. By default it
+            grows with the capacity, up to 1,024.
+        dtype: The rows' type: float32 (the default) or bfloat16.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
-        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+        implementation: Which kernels run: "numba", "pallas", "pallas_interpret" or "xla". The
+            default, "auto", picks the best for the device.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> tags = jml.HashEmbedding(capacity=100, dim=4)
+        >>> ids = jml.int64([[1, 2**40], [2**40, 3]])
+        >>> _ = jml.value_and_grad(lambda tags: tags(ids, pooling="mean").sum())(tags)
+        >>> tags(ids, pooling="mean").shape, int(tags.table.size)
+        ((2, 4), 3)
     """
 
     def __init__(
@@ -77,18 +92,18 @@ class HashEmbedding(TableLayer):
         dim: int,
         *,
         optimizer: optax.GradientTransformation = DEFAULT_OPTIMIZER,
-        init_scale: float = 0.01,
+        init_scale: float = defaults.INIT_SCALE,
         seed: int = 0,
         fallback: Literal["home"] | None = None,
         num_features: int = 0,
-        eviction: Eviction = LRU(),
-        admission: float = 1.0,
-        max_probe: int = DEFAULT_PROBE,
+        eviction: Eviction = defaults.EVICTION,
+        admission: float = defaults.ADMISSION,
+        max_probe: int = defaults.MAX_PROBE,
         num_buckets: int | None = None,
-        dtype: DTypeLike = jnp.float32,
+        dtype: DTypeLike = defaults.DTYPE,
         mesh: Mesh | None = None,
         axes: str | Sequence[str] | None = None,
-        implementation: Implementation = "auto",
+        implementation: Implementation = defaults.IMPLEMENTATION,
     ) -> None:
         if fallback not in ("home", None):
             raise ValueError(f"fallback must be 'home' or None, not {fallback!r}")
@@ -113,20 +128,20 @@ class HashEmbedding(TableLayer):
         feature: str | None = None,
         deterministic: bool | None = None,
     ) -> Array:
-        """Each ID's row.
+        """Returns each ID's row; or with `pooling`, one row for each list of IDs.
 
         In `jml.value_and_grad` and `jml.committing`, an ID that is not stored gets its initial row.
         It is stored once that row has a gradient. Elsewhere, or when frozen, such an ID gets zeros.
 
         Args:
-            ids: Of any shape.
+            ids: The IDs, in an array of any shape.
             mask: False for padding, which gives zeros and is not trained.
             weights: A factor for each ID's row. It is differentiable.
             offsets: Cuts flat `ids` into jagged lists: list `i` is `ids[offsets[i]:offsets[i+1]]`.
                 IDs beyond the last offset are padding.
             pooling: Combines the rows of each list: along the last axis of `ids`, or by `offsets`.
                 "mean" divides by the sum of the weights. An empty list gives zeros.
-            feature: Whose lifetime applies, if the `TTL` has several.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
             deterministic: True freezes the layer for this call. By default, `eval()` does.
         """
         ids = Int64(batches.make_keys(ids))

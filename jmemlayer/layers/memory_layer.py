@@ -16,9 +16,8 @@ from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.layers.optimizers import RowOptimizer
 from jmemlayer.layers.table_layer import TableLayer
 from jmemlayer.layers.writeback import L2, Writeback, straight_through
-from jmemlayer.table import batches, explicit
-from jmemlayer.table.eviction import LRU, Eviction
-from jmemlayer.table.geometry import DEFAULT_PROBE
+from jmemlayer.table import batches, defaults, explicit
+from jmemlayer.table.eviction import Eviction
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Lookup
 from jmemlayer.table.spec import WRITES
@@ -29,22 +28,38 @@ from jmemlayer.table.updates import Assign, Partition
 class MemoryLayer(TableLayer):
     """A cache of the item tower's output, which training writes and serving reads.
 
+    Pass the tower's rows through it in your loss. `jml.value_and_grad` then stores them, so that
+    serving can `read` an item's row instead of running the tower.
+
     Args:
-        capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+        capacity: The number of slots, each of which holds one ID. It is rounded up. Allow 4
+            slots for every 3 IDs.
         dim: The width of a row.
         read: Whether training sees the cache "after" its own write, or "before" it as serving
             would, misses included. Either way the gradient goes straight through to the tower.
         optimizer: None for Writeback, which stores the tower's output exactly. With an optax
             transformation, rows instead descend towards it on an L2 loss.
-        num_features: The int64 values that are kept beside each row.
-        eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
-        admission: The probability that a write adds an ID that is new.
-        max_probe: The number of slots in which an ID may live.
-        num_buckets: The units of sharding. By default up to 1,024, by capacity.
-        dtype: Of the rows: float32, bfloat16, or int8, which holds just what serving reads.
+        num_features: How many int64 values, such as an item's author, are kept beside each row.
+        eviction: Which ID gives way when a new one finds no free slot: `LRU()`, the default, or
+            `TTL(...)`. With None, the new ID is refused.
+        admission: The probability that a write adds a new ID; by default 1. A lower one keeps
+            rare IDs out.
+        max_probe: The number of neighbouring slots in which an ID may live; by default 255.
+        num_buckets: The number of pieces into which the table can be sharded. By default it
+            grows with the capacity, up to 1,024.
+        dtype: The rows' type: float32 (the default), bfloat16, or int8, which holds just what
+            serving reads.
         mesh: Shards the table over these devices.
         axes: The axes of `mesh` to shard over. By default, all.
-        implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+        implementation: Which kernels run: "numba", "pallas", "pallas_interpret" or "xla". The
+            default, "auto", picks the best for the device.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> cache, ids = jml.MemoryLayer(capacity=100, dim=2), jml.int64([7])
+        >>> _ = jml.value_and_grad(lambda cache: cache(ids, jnp.ones((1, 2))).sum())(cache)
+        >>> cache.read(ids).rows.tolist()
+        [[1.0, 1.0]]
     """
 
     def __init__(
@@ -52,17 +67,17 @@ class MemoryLayer(TableLayer):
         capacity: int,
         dim: int,
         *,
-        read: Literal["after", "before"] = "after",
+        read: Literal["after", "before"] = defaults.READ_ORDER,
         optimizer: optax.GradientTransformation | None = None,
         num_features: int = 0,
-        eviction: Eviction = LRU(),
-        admission: float = 1.0,
-        max_probe: int = DEFAULT_PROBE,
+        eviction: Eviction = defaults.EVICTION,
+        admission: float = defaults.ADMISSION,
+        max_probe: int = defaults.MAX_PROBE,
         num_buckets: int | None = None,
-        dtype: DTypeLike = jnp.float32,
+        dtype: DTypeLike = defaults.DTYPE,
         mesh: Mesh | None = None,
         axes: str | Sequence[str] | None = None,
-        implementation: Implementation = "auto",
+        implementation: Implementation = defaults.IMPLEMENTATION,
     ) -> None:
         if read not in ("after", "before"):
             raise ValueError(f"read must be 'after' or 'before', not {read!r}")
@@ -88,7 +103,20 @@ class MemoryLayer(TableLayer):
         feature: str | None = None,
         background: Any = False,
     ) -> Array:
-        """Caches the tower's `rows`, as `write_and_read` does, and returns only its rows."""
+        """Caches the tower's `rows`, and returns the rows on which to compute the loss.
+
+        It is `write_and_read` without the features.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            rows: The item tower's output: `[*ids.shape, dim]`.
+            features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
+            store: Rows to cache in place of `rows`, such as the tower's output without dropout.
+            mask: False for padding, which is not written.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
+            background: True, for all IDs or for each, refreshes a row without counting as a use.
+                It suits pool items, which then never evict an item in use.
+        """
         return self.write_and_read(
             ids, rows, features, store=store, mask=mask, feature=feature, background=background
         ).rows
@@ -109,12 +137,12 @@ class MemoryLayer(TableLayer):
         Outside a training step, after `model.eval()`, it returns `read(ids)` instead.
 
         Args:
-            ids: Of any shape.
-            rows: `[*ids.shape, dim]`.
+            ids: The IDs, in an array of any shape.
+            rows: A row for each ID: `[*ids.shape, dim]`.
             features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
             store: Rows to cache in place of `rows`, such as the tower's output without dropout.
             mask: False for padding, which is not written.
-            feature: Whose lifetime applies, if the `TTL` has several.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
             background: True, for all IDs or for each, refreshes a row without counting as a use.
                 It suits pool items, which then never evict an item in use.
         """
@@ -137,7 +165,17 @@ class MemoryLayer(TableLayer):
         feature: str | None = None,
         background: Any = False,
     ) -> None:
-        """Records a write with no loss, as for pool items. `write_and_read` lists the arguments."""
+        """Caches `rows` that the loss does not use, such as those of pool items.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            rows: The item tower's output: `[*ids.shape, dim]`.
+            features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
+            mask: False for padding, which is not written.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
+            background: True, for all IDs or for each, refreshes a row without counting as a use.
+                It suits pool items, which then never evict an item in use.
+        """
         if self.purpose == "serve":
             raise RuntimeError("a published function cannot write to a MemoryLayer: use .read(ids)")
         batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)

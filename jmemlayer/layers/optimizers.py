@@ -37,7 +37,20 @@ class RowwiseAdagradState(NamedTuple):
 def rowwise_adagrad(
     learning_rate: optax.ScalarOrSchedule, initial_accumulator_value: float = 0.0, eps: float = 1e-8
 ) -> optax.GradientTransformation:
-    """Adagrad with one accumulator for each row, which sums its mean squared gradient."""
+    """Adagrad with one accumulator for each row, so that its state takes almost no memory.
+
+    The accumulator adds up the mean of the row's squared gradients. It is the default optimizer of
+    a `HashEmbedding`.
+
+    Args:
+        learning_rate: A number, or an optax schedule.
+        initial_accumulator_value: What a new row's accumulator starts at.
+        eps: Added to the accumulator's root, to avoid a division by zero.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> users = jml.HashEmbedding(capacity=100, dim=2, optimizer=jml.rowwise_adagrad(0.1))
+    """
 
     def init(params: Any) -> RowwiseAdagradState:
         def start(rows: Array) -> Array:

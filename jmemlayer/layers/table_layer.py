@@ -49,7 +49,11 @@ class Scope:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ledger:
-    """A layer's records so far, and a value to hand back for each, once their shapes are known."""
+    """The writes that a layer has recorded in this forward pass, to be committed after it.
+
+    `supplied` has a value to hand back for each record: zeros that will receive a gradient, or the
+    rows that a predictor has looked up. It is None until a first trace has found their shapes.
+    """
 
     records: tuple[batches.Batch, ...]
     supplied: tuple[Any, ...] | None
@@ -90,7 +94,7 @@ class TableLayer(nnx.Module):
         self.deterministic = False  # Set by `eval()` and `train()`.
 
     def set_view(self, deterministic: bool | None = None, **others: Any) -> dict[str, Any]:
-        """Takes part in `nnx.view`.
+        """Internal: takes part in `nnx.view`.
 
         Args:
           deterministic: if True, calls outside a training step read the table.
@@ -101,6 +105,7 @@ class TableLayer(nnx.Module):
 
     @property
     def table(self) -> Table:
+        """The layer's `Table`, as it is now."""
         return Table(
             {name: state.get_raw_value() for name, state in self.arrays.items()}, self.spec
         )
@@ -114,7 +119,7 @@ class TableLayer(nnx.Module):
         return last._replace(occupancy=size / float(self.spec.geometry.capacity))
 
     def load(self, table: Table) -> None:
-        """Replaces the table, as with one from `restore`, `resize` or `quantize`.
+        """Replaces the layer's table with `table`, such as one from `restore` or `resize`.
 
         The table brings its contents, geometry and devices. The layer keeps its eviction, admission
         and optimizer. If the table lacks that optimizer's state, each row's state starts afresh.
@@ -141,7 +146,10 @@ class TableLayer(nnx.Module):
             self.on_change(self.table, None)
 
     def read(self, ids: Int64) -> Lookup:
-        """What serving sees: each ID's stored row and features, or a miss. It has no gradient."""
+        """Returns the stored row and features of each of `ids`, as serving would see them.
+
+        An ID that is not stored gives zeros and `found=False`. There is no gradient.
+        """
         if self.purpose == "serve":
             keys = batches.make_keys(ids)
             supplied = self._record(batches.Batch(keys, {}))
@@ -154,7 +162,16 @@ class TableLayer(nnx.Module):
         return lookup
 
     def delete(self, ids: Int64, *, mask: Any = None, donate: bool = False) -> Array:
-        """Frees the IDs' slots at once, and returns them; -1 for an absent ID."""
+        """Removes IDs at once. Call it between steps, and not inside a forward pass.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            mask: False for padding.
+            donate: Outside `jit`, deletes in place. Any `table` taken earlier is then unusable.
+
+        Returns:
+            The slot that each ID had, or -1 if it was not stored.
+        """
         self._check_idle("delete")
         before = jnp.copy(self.table.counters)  # It may be donated.
         table, slots = self.table.delete(ids, mask=mask, donate=donate)
@@ -173,7 +190,7 @@ class TableLayer(nnx.Module):
 
     @property
     def purpose(self) -> str | None:
-        """That of the forward pass in progress, if any; "frozen" if it leaves this layer out."""
+        """Internal: why the model is being run; "frozen" if this layer is left out of training."""
         if self.ledger is None:
             return None
         ledger = self.ledger.get_raw_value()
@@ -224,7 +241,18 @@ _LOST_IN_TRANSFORM = (
 
 
 def as_served() -> contextlib.AbstractContextManager[Any]:
-    """Within it, layers' reads return what their int8 tables would, at the cost of the batch."""
+    """Returns a context in which reads are rounded to int8, as they are in serving.
+
+    Use it to compute the served loss during training. It rounds only the rows that are read.
+
+    Example:
+        >>> import jmemlayer as jml
+        >>> cache, ids = jml.MemoryLayer(capacity=100, dim=2), jml.int64([7])
+        >>> jml.committing(jml.MemoryLayer.write)(cache, ids, jnp.array([[127.0, 1.25]]))
+        >>> with jml.as_served():
+        ...     cache.read(ids).rows.tolist()
+        [[127.0, 1.0]]
+    """
     return _as_served(True)
 
 

@@ -27,19 +27,23 @@ _MAX_FEATURES = 256
 
 @dataclasses.dataclass(frozen=True)
 class LRU:
-    """A new ID whose window is full replaces the ID that was written longest ago."""
+    """Evicts the ID that was written longest ago, when a new ID finds no free slot."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)
 class TTL:
-    """A new ID whose window is full replaces an expired ID, or is refused.
+    """Evicts only IDs that have expired. If none has, a new ID that finds no free slot is refused.
 
-    Expiry is lazy: an expired ID can be read until its slot is needed. The lifetime is in the
-    units of the table's clock. Features that share a table may each have their own, and then each
-    write names its feature:
+    An expired ID can still be read until its slot is needed.
 
-    >>> TTL({"post": 24 * 3600, "owner": 72 * 3600}).lifetimes
-    (86400, 259200)
+    Args:
+        lifetime: How long an ID lives after its last write, in the units of the table's clock. If
+            several features share a table, a dict gives each its own, and each write then names its
+            `feature`.
+
+    Example:
+        >>> TTL({"post": 24 * 3600, "owner": 72 * 3600}).lifetimes
+        (86400, 259200)
     """
 
     features: tuple[str, ...]

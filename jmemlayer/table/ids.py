@@ -18,13 +18,16 @@ _TEXT_HINT = ". For text IDs use jmemlayer.serving.encode_ids, which gives the s
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Int64:
-    """An int64 array held as `uint32[..., 2]` words, low word first. Make one with `int64`."""
+    """An array of 64-bit integers that `jit` cannot truncate. Make one with `int64`.
 
-    words: Any
+    It supports indexing, `==` and `np.asarray`.
+    """
+
+    words: Any  # uint32[..., 2], with the low word first.
 
     @classmethod
     def from_int32(cls, values: jax.Array) -> Int64:
-        """Widens integers that are known to fit 32 bits, such as the result of `jnp.arange`."""
+        """Widens `values` that are known to fit 32 bits, such as the result of `jnp.arange`."""
         if not jnp.issubdtype(values.dtype, jnp.integer) or values.dtype.itemsize > 4:
             raise TypeError(f"expected integers of at most 32 bits, not {values.dtype}")
         high = jnp.where(values < 0, jnp.uint32(0xFFFFFFFF), jnp.uint32(0))
@@ -32,13 +35,16 @@ class Int64:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the array of integers."""
         return tuple(self.words.shape[:-1])
 
     @property
     def ndim(self) -> int:
+        """The number of its axes."""
         return len(self.shape)
 
     def reshape(self, *shape: Any) -> Int64:
+        """Returns the same integers in another `shape`, as NumPy's `reshape` does."""
         sizes = self.words[..., 0].reshape(*shape).shape  # Resolves a -1.
         return Int64(self.words.reshape(*sizes, 2))
 
@@ -75,12 +81,15 @@ class Int64:
 
 
 def int64(values: Any) -> Int64:
-    """Wraps integers as a pytree that `jit` cannot truncate. Call it outside `jit`.
+    """Wraps IDs so that `jit` cannot cut them to 32 bits. Call it outside `jit`.
 
-    Values from 2**63 up keep their bits, and read back as negative int64.
+    Args:
+        values: An array or a nested list of integers. Values from 2**63 up keep their bits, and
+            read back as negative.
 
-    >>> np.asarray(jax.jit(lambda ids: ids)(int64([2**40 + 5, 5])))
-    array([1099511627781,             5])
+    Example:
+        >>> np.asarray(jax.jit(lambda ids: ids)(int64([2**40 + 5, 5])))
+        array([1099511627781,             5])
     """
     if isinstance(values, Int64):
         return values
@@ -103,7 +112,16 @@ def as_int64(values: Any, name: str) -> Int64:
 
 
 def concatenate(arrays: Iterable[Int64], axis: int = 0) -> Int64:
-    """`jnp.concatenate` for `Int64`."""
+    """Joins arrays of IDs, as `jnp.concatenate` does.
+
+    Args:
+        arrays: The `Int64`s to join.
+        axis: The axis along which to join them.
+
+    Example:
+        >>> np.asarray(concatenate([int64([1, 2]), int64([2**40])])).tolist()
+        [1, 2, 1099511627776]
+    """
     words = [as_int64(array, "each array").words for array in arrays]
     return Int64(jnp.concatenate(words, axis - 1 if axis < 0 else axis))
 

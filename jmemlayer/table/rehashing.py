@@ -24,16 +24,22 @@ _AGE_BANDS = 32
 def resize(
     table: Table, capacity: int, *, max_probe: int | None = None, drop_oldest: bool = False
 ) -> Table:
-    """A copy of `table` with another capacity. Not for use under `jit`.
+    """Returns a copy of `table` with another capacity. Not for use under `jit`.
 
     Rows, features, recency and optimizer state are kept.
 
     Args:
-        table: It is left as it is.
-        capacity: It is rounded up.
-        max_probe: By default, `table`'s.
+        table: The table to copy, which is left as it is.
+        capacity: The new number of slots. It is rounded up.
+        max_probe: The number of slots in which an ID may live. By default it is that of `table`.
         drop_oldest: If some entries do not fit, leaves out those written longest ago, or nearest
             their deadline, instead of raising `ValueError`.
+
+    Example:
+        >>> table, _ = Table.create(capacity=8, dim=2).write(np.array([7]), np.ones((1, 2)))
+        >>> larger = resize(table, 1000)
+        >>> larger.capacity, int(larger.size)
+        (1000, 1)
     """
     geometry = Geometry.fitting(capacity, max_probe or table.spec.geometry.max_probe)
     spec = dataclasses.replace(table.spec, geometry=geometry)

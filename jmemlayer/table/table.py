@@ -17,9 +17,9 @@ from jmemlayer.jax_internals import ordering
 from jmemlayer.kernels import Implementation, Target, resolve
 from jmemlayer.kernels.hashing import InitialValues
 from jmemlayer.kernels.quantization import dequantize
-from jmemlayer.table import allocation, batches, eviction, programs, searching
-from jmemlayer.table.eviction import LRU, Eviction
-from jmemlayer.table.geometry import DEFAULT_PROBE, FIRST_TAG, Geometry, check_count
+from jmemlayer.table import allocation, batches, defaults, eviction, programs, searching
+from jmemlayer.table.eviction import Eviction
+from jmemlayer.table.geometry import FIRST_TAG, Geometry, check_count
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.results import Items, Lookup, Matches, WriteReport
 from jmemlayer.table.spec import CLOCK, ROW_DTYPES, SIZE, TableSpec
@@ -46,15 +46,17 @@ def make_spec(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Table:
-    """Rows and int64 features by 64-bit ID, in which no two IDs ever share a row.
+    """A table of rows by 64-bit ID, in which no two IDs ever share a row.
 
-    Its methods work under `jit`, `scan` and donation, on IDs of any shape.
+    It is an immutable pytree, so a write returns a new table. Its methods work under `jit`, `scan`
+    and donation, on IDs of any shape. Make one with `Table.create`.
 
-    >>> table = Table.create(capacity=1000, dim=2)
-    >>> table, report = table.write(np.array([2**40 + 5]), np.array([[1.0, 2.0]]))
-    >>> out = table.read(np.array([2**40 + 5, 5]))
-    >>> out.found.tolist(), out.rows.tolist()
-    ([True, False], [[1.0, 2.0], [0.0, 0.0]])
+    Example:
+        >>> table = Table.create(capacity=1000, dim=2)
+        >>> table, report = table.write(np.array([2**40 + 5]), np.array([[1.0, 2.0]]))
+        >>> out = table.read(np.array([2**40 + 5, 5]))
+        >>> out.found.tolist(), out.rows.tolist()
+        ([True, False], [[1.0, 2.0], [0.0, 0.0]])
     """
 
     arrays: dict[str, Array]
@@ -67,29 +69,35 @@ class Table:
         dim: int,
         *,
         num_features: int = 0,
-        eviction: Eviction = LRU(),
-        admission: float = 1.0,
-        max_probe: int = DEFAULT_PROBE,
+        eviction: Eviction = defaults.EVICTION,
+        admission: float = defaults.ADMISSION,
+        max_probe: int = defaults.MAX_PROBE,
         num_buckets: int | None = None,
-        dtype: DTypeLike = jnp.float32,
+        dtype: DTypeLike = defaults.DTYPE,
         mesh: Mesh | None = None,
         axes: str | Sequence[str] | None = None,
-        implementation: Implementation = "auto",
+        implementation: Implementation = defaults.IMPLEMENTATION,
     ) -> Table:
-        """An empty table.
+        """Creates an empty table.
 
         Args:
-            capacity: The number of slots; it is rounded up. Allow 4 for every 3 IDs.
+            capacity: The number of slots, each of which holds one ID. It is rounded up. Allow 4
+                slots for every 3 IDs.
             dim: The width of a row.
-            num_features: The int64 values that are kept beside each row.
-            eviction: `LRU()`, `TTL(...)`, or None to refuse IDs that do not fit.
-            admission: The probability that a write adds an ID that is new.
-            max_probe: The number of slots in which an ID may live.
-            num_buckets: The units of sharding. By default up to 1,024, by capacity.
-            dtype: Of the rows: float32, bfloat16, or int8 to quantise them as they are written.
+            num_features: How many int64 values, such as an item's author, are kept beside each row.
+            eviction: Which ID gives way when a new one finds no free slot: `LRU()`, the default, or
+                `TTL(...)`. With None, the new ID is refused.
+            admission: The probability that a write adds a new ID; by default 1. A lower one keeps
+                rare IDs out.
+            max_probe: The number of neighbouring slots in which an ID may live; by default 255.
+            num_buckets: The number of pieces into which the table can be sharded. By default it
+                grows with the capacity, up to 1,024.
+            dtype: The rows' type: float32 (the default), bfloat16, or int8, which quantises
+                rows as they are written.
             mesh: Shards the table over these devices.
             axes: The axes of `mesh` to shard over. By default, all.
-            implementation: The kernels: "auto", "numba", "pallas", "pallas_interpret" or "xla".
+            implementation: Which kernels run: "numba", "pallas", "pallas_interpret" or "xla". The
+                default, "auto", picks the best for the device.
         """
         spec = make_spec(
             capacity, dim, num_features, eviction, admission, max_probe, num_buckets, dtype
@@ -98,22 +106,27 @@ class Table:
 
     @classmethod
     def empty(cls, spec: TableSpec) -> Table:
+        """Internal: an empty table of this `spec`."""
         return cls(allocation.allocate(spec), spec)
 
     @property
     def capacity(self) -> int:
+        """The number of slots, after rounding up."""
         return self.spec.geometry.capacity
 
     @property
     def dim(self) -> int:
+        """The width of a row."""
         return self.spec.dim
 
     @property
     def num_features(self) -> int:
+        """How many int64 values are kept beside each row."""
         return self.spec.num_features
 
     @property
     def dtype(self) -> np.dtype:
+        """The type in which rows are stored."""
         return jnp.dtype(self.spec.dtype)
 
     @property
@@ -127,7 +140,7 @@ class Table:
 
     @property
     def counters(self) -> Array:
-        """The clock, the number of writes and the size, in one array."""
+        """Internal: the clock, the number of writes and the size, in one array."""
         self.spec.check_arrays(self.arrays)
         return self.arrays[self.spec.counters_name]
 
@@ -142,11 +155,14 @@ class Table:
         return self.counters[CLOCK]
 
     def read(self, ids: Int64 | np.ndarray) -> Lookup:
-        """Each ID's row and features, or a miss. It changes nothing, recency included."""
+        """Returns the row and the features of each of `ids`; zeros and `found=False` for a miss.
+
+        Reading changes nothing, so it does not protect an ID from eviction.
+        """
         return self._noted(programs.read(self.spec, self.arrays, batches.make_keys(ids)))
 
     def locate(self, ids: Int64 | np.ndarray) -> Array:
-        """Each ID's int32 slot, or -1."""
+        """Returns the int32 slot of each of `ids`, or -1 for one that is not stored."""
         return self._noted(programs.locate(self.spec, self.arrays, batches.make_keys(ids)))
 
     def search(
@@ -158,7 +174,7 @@ class Table:
         exclude_mask: Any = None,
         where: Mapping[int, Any] | None = None,
     ) -> Matches:
-        """For each query, the `k` IDs whose rows have the highest inner product with it.
+        """Finds, for each query, the `k` IDs whose rows have the highest inner product with it.
 
         No row is passed over. Scores are summed in float32, in an order that is each
         implementation's own, so two implementations can swap rows whose scores differ only by
@@ -172,19 +188,25 @@ class Table:
             where: By the index of a feature, the value that it must have or a `Between`. A value
                 is a scalar, or one for each query. All conditions must hold.
 
-        >>> table = Table.create(capacity=1000, dim=2, num_features=1)
-        >>> rows, regions = np.array([[1.0, 0], [2, 0], [3, 0]]), np.array([[7], [7], [8]])
-        >>> table, _ = table.write(np.array([10, 20, 30]), rows, regions)
-        >>> best = table.search(np.array([[1.0, 1.0]]), k=2, where={0: 7})
-        >>> np.asarray(best.ids).tolist(), best.scores.tolist()
-        ([[20, 10]], [[2.0, 1.0]])
+        Example:
+            >>> table = Table.create(capacity=1000, dim=2, num_features=1)
+            >>> rows, regions = np.array([[1.0, 0], [2, 0], [3, 0]]), np.array([[7], [7], [8]])
+            >>> table, _ = table.write(np.array([10, 20, 30]), rows, regions)
+            >>> best = table.search(np.array([[1.0, 1.0]]), k=2, where={0: 7})
+            >>> np.asarray(best.ids).tolist(), best.scores.tolist()
+            ([[20, 10]], [[2.0, 1.0]])
         """
         request = searching.make_request(self.spec, queries, exclude, exclude_mask, where)
         k = check_count("k", k, searching.MAX_K)
         return self._noted(searching.search(self.spec, self.arrays, request, k))
 
     def has_room(self, ids: Int64 | np.ndarray, *, now: Any = None) -> Array:
-        """Whether each ID, if it were new and written alone, would get a slot."""
+        """Returns whether each ID would get a slot, if it were new and were written alone.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            now: The time of that write, which decides what has expired under a `TTL`.
+        """
         batches.check_writable(self.spec)
         keys, now = batches.make_keys(ids), batches.make_time(now)
         return self._noted(programs.has_room(self.spec, self.arrays, keys, now))
@@ -219,7 +241,7 @@ class Table:
         return self._noted(sums), rows, slots
 
     def take(self, slots: Any) -> dict[str, Array]:
-        """Each column's entries at `slots`, as they are stored; zeros for -1."""
+        """Returns what is stored in `slots`, as a dict by column. A slot of -1 gives zeros."""
         return self._noted(programs.take(self.spec, self.arrays, jnp.asarray(slots, jnp.int32)))
 
     def write(
@@ -238,17 +260,20 @@ class Table:
         """Stores `rows`. The last occurrence of a repeated ID wins; a non-finite row is skipped.
 
         Args:
-            ids: Of any shape.
-            rows: `[*ids.shape, dim]`.
+            ids: The IDs, in an array of any shape.
+            rows: A row for each ID: `[*ids.shape, dim]`.
             features: `[*ids.shape, num_features]`. Without them an ID keeps those that it has.
             mask: False for padding.
             now: The step, or the event time in seconds. By default the clock advances by 1.
-            feature: Whose lifetime applies, if the `TTL` has several.
+            feature: The name of the lifetime that applies, if the `TTL` has several.
             background: True, for all IDs or for each, refreshes a row without counting as a use.
                 Such an ID evicts none that is in use, and is itself evicted first.
             after: Results of a `scan`, `remat` or inner `jit` that read this table. Unless the
                 write waits for them, XLA copies the table. Other reads are tracked for you.
             donate: Outside `jit`, writes in place; this table must not be used again.
+
+        Returns:
+            The new table, and a report of what happened to each ID.
         """
         batch = batches.make_batch(self.spec, ids, rows, features, mask, feature, background)
         return self.update(batch, Assign(), now=now, after=after, donate=donate)
@@ -262,7 +287,7 @@ class Table:
         after: Any = None,
         donate: bool = False,
     ) -> tuple[Table, WriteReport]:
-        """The general write, on which `write`, Writeback and the sparse optimizers are built."""
+        """Internal: the general write, on which `write`, Writeback and optimizers are built."""
         arrays, report = programs.UPDATE[donate](
             self.spec, self.arrays, batch, batches.make_time(now), self._reads(after), rule
         )
@@ -271,7 +296,17 @@ class Table:
     def delete(
         self, ids: Int64 | np.ndarray, *, mask: Any = None, after: Any = None, donate: bool = False
     ) -> tuple[Table, Array]:
-        """Frees and clears the IDs' slots. Also returns those slots, -1 for an absent ID."""
+        """Removes IDs, and frees their slots.
+
+        Args:
+            ids: The IDs, in an array of any shape.
+            mask: False for padding.
+            after: As in `write`.
+            donate: Outside `jit`, deletes in place; this table must not be used again.
+
+        Returns:
+            The new table, and the slot that each ID had, or -1 if it was not stored.
+        """
         batches.check_writable(self.spec)
         keys = batches.make_keys(ids)
         batch = batches.Batch(keys, {}, batches.make_mask(mask, keys.shape[:-1]))
@@ -279,9 +314,14 @@ class Table:
         return Table(arrays, self.spec), slots
 
     def put(self, slots: Any, entries: dict[str, Any], *, donate: bool = False) -> Table:
-        """The inverse of `take`: overwrites distinct `slots` with those of a table of one geometry.
+        """Overwrites slots with what `take` gave, to keep a replica of a table up to date.
 
-        It patches a replica, frozen or not. A slot of -1 is padding.
+        The two tables must have the same capacity, buckets and columns. This one may be read-only.
+
+        Args:
+            slots: Distinct slots; -1 is padding.
+            entries: For each column, an entry for each slot.
+            donate: Outside `jit`, writes in place; this table must not be used again.
         """
         slots = jnp.asarray(slots, jnp.int32)
         given = {name: (array.shape, array.dtype.name) for name, array in entries.items()}
@@ -294,7 +334,7 @@ class Table:
         )
 
     def quantize(self, *, writable: bool = False) -> Table:
-        """A copy with int8 rows, and no optimizer state.
+        """Returns a copy with int8 rows, as serving uses, and no optimizer state.
 
         Args:
             writable: Keeps the eviction state, so that training can go on in int8. By default the
