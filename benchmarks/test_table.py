@@ -3,6 +3,8 @@
 import functools
 import importlib.util
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import ours
 import pytest
@@ -17,6 +19,7 @@ K, M = 2**10, 2**20
 CASES = [
     Case(256 * K, 128, 0.75, K),
     Case(256 * K, 128, 0.75, 4 * K),
+    Case(256 * K, 384, 0.75, 4 * K),
     Case(512 * K, 512, 0.75, 4 * K),
     Case(2 * M, 64, 0.5, 16 * K, zipf=True),
     Case(2 * M, 64, 0.75, K),
@@ -74,6 +77,14 @@ def test_int8_read(benchmark, case, side):
     batches = workloads.batches(case, resident(case))
     last, rows = measure(benchmark, read, [read.ids(ids) for ids in batches])
     np.testing.assert_allclose(np.asarray(rows), rows_for(batches[last], case.dim), atol=0.005)
+
+
+def test_int8_read_floor(benchmark, case):
+    """It only fills a result of the same size, which any read must do too."""
+    label(benchmark, "int8 read", case, "fill")
+    fill = jax.jit(lambda row: jnp.broadcast_to(row, (case.batch, case.dim)))
+    _, rows = measure(benchmark, lambda row: fill(row).block_until_ready(), [jnp.ones(case.dim)])
+    assert (np.asarray(rows) == 1).all()
 
 
 def time_writes(benchmark, write, batches, rounds=None, least_stored=1.0):

@@ -126,6 +126,19 @@ def test_scaling_accumulation_and_remat_give_the_plain_step(options):
     np.testing.assert_allclose(other(IDS), plain(IDS), atol=1e-6)
 
 
+def test_pooled_and_plain_lookups_share_a_step_of_microbatches():
+    indices, weights = RNG.integers(0, 8, (4, 3)), np.float32(RNG.integers(0, 3, (4, 3)))
+
+    def mixed(layer, ids, weights):
+        pooled = layer(ids, weights=weights, pooling="sum")
+        return (pooled + layer(ids[:, 0]) + 2 * layer(ids[:, 1:], pooling="sum")).sum(1).mean()
+
+    layer = jml.HashEmbedding(64, DIM, optimizer=optax.sgd(1.0), init_scale=0)
+    nnx.jit(jml.value_and_grad(mixed, microbatches=2))(layer, jml.int64(IDS[indices]), weights)
+    expected = np.bincount(indices.ravel(), (weights + np.array([1, 2, 2])).ravel(), 8) / -4
+    np.testing.assert_array_equal(layer(IDS), expected[:, None].repeat(DIM, axis=1))
+
+
 def test_a_skipped_step_skips_the_embedding():
     model = nnx.Dict(layer=jml.HashEmbedding(64, DIM), gain=nnx.Param(jnp.ones(())))
 

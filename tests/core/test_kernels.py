@@ -119,6 +119,35 @@ def test_sums(add):
     assert sums.tolist() == [[0, 0], [0, 0], [10, 20], [101, 202], [0, 0]]
 
 
+@pytest.mark.parametrize("implementation", COMPILED_IMPLEMENTATIONS)
+def test_the_kernels_around_an_optimizer(implementation):
+    run, leaders = kernels.Kernels(implementation), np.int32([3, -1, 2, 3, 3, -1])
+    rows = np.float32([[1, 2], [np.nan, 0], [0, -0.0], [100, 200], [10, 20], [-np.inf, 5]])
+    heads, live = np.int32([2, -1, 3]), np.array([True] * 5 + [False])
+    shares = xla.Shares(np.int32([4, 1, 0, 0, 3, 1]), np.float32([2, 1, 3, 1, 0.5, 1]))
+    keys = np.random.default_rng(0).integers(0, 2**32, (6, 2), np.uint32)
+    initial = hashing.InitialValues.of(7, 0.5, "float32")
+
+    @jax.jit
+    def everything(rows):
+        return (
+            [run.sum_chains(rows, run.chain(leaders), heads, each) for each in (None, shares)],
+            run.inspect_rows(rows, live),
+            run.compact(leaders >= 0),
+            run.keep_finite([rows, rows[:, 1]], [jnp.ones((6, 2)), jnp.zeros(6)]),
+            run.initialize(rows, keys, leaders < 0, initial),
+        )
+
+    sums, flags, compact, kept, started = jax.tree.map(lambda x: x.tolist(), everything(rows))
+    assert sums == [[[0, 0], [0, 0], [111, 222]], [[3, 6], [0, 0], [71, 142]]]
+    assert flags == [[1, 0, 1, 1, 1, 1], [1, 1, 0, 1, 1, 0]]
+    assert compact == [[0, 2, 3, 4, -1, -1], 4]
+    assert kept[0] == [[1, 2], [1, 1], [0, 0], [100, 200], [10, 20], [1, 1]]
+    assert kept[1:] == [[2, 0, 0, 200, 20, 0], [1, 0, 1, 1, 1, 0]]
+    new = initial(keys[:, :1], keys[:, 1:], np.arange(2, dtype=np.uint32))
+    assert started == np.where((leaders < 0)[:, None], new, rows).tolist()
+
+
 @pytest.mark.parametrize("bound", [1, 1000, 65536, 65537, 2**31 - 8])
 def test_scale_to(bound):
     words = np.uint32([0, 2**32 - 1, *np.random.default_rng(0).integers(0, 2**32, 500)])
