@@ -25,6 +25,8 @@ class Share(NamedTuple):
 
     def of(self, rows: np.ndarray) -> np.ndarray:
         """This process's columns of `[steps, width]` row numbers, in which -1 is padding."""
+        if self.devices == 1:
+            return rows
         padded = np.pad(rows, [(0, 0), (0, -rows.shape[1] % self.devices)], constant_values=-1)
         return np.split(padded, self.processes, axis=1)[self.process]
 

@@ -104,7 +104,7 @@ class Loop:
 
     def _cache(self, role: Role, catalogue: Catalogue, rows: np.ndarray, at: int) -> None:
         for batch in sweep(catalogue, rows, _SWEEP_ROWS, at):
-            self.tally.add_lost(self.trainer.refresh(role, batch))
+            self._add_lost(np.asarray(self.trainer.refresh(role, batch)))
             if role == "item":
                 happenings, indexed = self.batcher.after_sweep(batch, at)
                 self.trainer.remember(happenings.apply(self.trainer.recall)[1])
@@ -173,14 +173,17 @@ class Loop:
         self._publish(self.trainer.take_changes())
         return finished
 
+    def _add_lost(self, lost: Any) -> None:
+        self.tally.lost.update(dict(zip(self.trainer.capacities, lost.tolist(), strict=True)))
+
     def _count(self, finished: _Finished | None) -> None:
         if finished:
             labels, predictions, outputs = finished
             self.tally.scorecard.add(labels, predictions)
             self.tally.window.add(labels, predictions)
-            for output in outputs:
-                self.tally.add_lost(output.lost)
-            self.tally.sizes = {path: int(sizes[-1]) for path, sizes in outputs[-1].sizes.items()}
+            self._add_lost(sum(output.lost.sum(axis=0) for output in outputs))
+            sizes = outputs[-1].sizes[-1].tolist()
+            self.tally.sizes = dict(zip(self.trainer.capacities, sizes, strict=True))
             self._on_events(predictions)
 
 

@@ -142,9 +142,6 @@ class Tally:
             pool_dummy=int((pool_rows == 0).sum()),
         )
 
-    def add_lost(self, lost: Mapping[str, Any]) -> None:
-        self.lost.update({table: int(np.asarray(count).sum()) for table, count in lost.items()})
-
     def get_state(self) -> Arrays:
         return self.scorecard.get_state() | {
             "counts": np.array(json.dumps([self.steps, self.lost]))

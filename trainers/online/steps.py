@@ -49,8 +49,8 @@ class TrainState(NamedTuple):
 
 class StepOutput(NamedTuple):
     predictions: Predictions
-    lost: Mapping[str, Array]  # IDs that each table evicted or refused.
-    sizes: Mapping[str, Array]  # IDs that each table holds afterwards.
+    lost: Array  # For each of `Trainer.capacities`, the IDs that it evicted or refused,
+    sizes: Array  # and those that it holds afterwards.
     labels: Any  # Of the whole batch, where a process has loaded only its share.
     mask: Any
 
@@ -179,7 +179,7 @@ class Trainer:
         """Scores each of the stacked batches as it would be served, then learns from it."""
         return self._call(self._steps, self._sharded(batches) if self.harness.mesh else batches)
 
-    def refresh(self, role: Role, batch: TowerBatch) -> Mapping[str, Array]:
+    def refresh(self, role: Role, batch: TowerBatch) -> Array:
         """Caches a tower's output, with no loss. Returns the IDs that each table lost."""
         return self._call(self._refresh, role, batch)
 
@@ -283,7 +283,7 @@ class Trainer:
             params, optimizer = _where(due, stepped, (params, state.optimizer))
         nnx.update(model, params)
         predictions = Predictions(train_logits, served_logits, found)
-        sizes = {path: layer.table.size for path, layer in table_layers(model).items()}
+        sizes = jnp.stack([layer.table.size for layer in table_layers(model).values()])
         output = StepOutput(predictions, _lost(model), sizes, batch.labels, batch.mask)
         state = TrainState(nnx.state(model), optimizer, state.step + active, gathered)
         return state, (output, changes)
@@ -358,8 +358,7 @@ def _where(condition: Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(functools.partial(jnp.where, condition), chosen, other)
 
 
-def _lost(model: Model) -> dict[str, Any]:
+def _lost(model: Model) -> Array:
     """The index is left out: it fills when the item cache does, and has the same cure."""
-    return {
-        name: m.evictions + m.refusals for name, m in jml.metrics(model).items() if name != INDEX
-    }
+    metrics = jml.metrics(model).items()
+    return jnp.stack([(m.evictions + m.refusals) * (name != INDEX) for name, m in metrics])
