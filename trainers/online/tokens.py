@@ -13,7 +13,7 @@ import jmemlayer as jml
 from jmemlayer.serving.encoding.features import Feature, Tokens
 from jmemlayer.serving.id_rules import hash_text
 
-_SHORT = 4  # Columns of up to this many tokens share one lookup.
+_SHORT = 4  # Neighbouring columns of up to this many tokens share one lookup.
 _FIXED_SHARE, _LEARNED_SHARE = 0.15, 3.0  # Of the two parts of a vector's row.
 
 
@@ -31,19 +31,16 @@ def embed_columns(embedding: jml.HashEmbedding, columns: Iterable[Tokens]) -> Ar
     Returns:
         `[n, columns, dim]`.
     """
-    listed = list(columns)
-    lengths = [math.inf if "values" in c else c["weights"].shape[1] for c in listed]
-    order = np.argsort(lengths, kind="stable")
-    short = [listed[place] for place in order if lengths[place] <= _SHORT]
-    parts = [_look_up_together(embedding, short)] if short else []
-    for column in (listed[place] for place in order[len(short) :]):
-        ids, weights = column["ids"], column["weights"]
-        if "values" in column:
-            parts.append(_project(embedding, column)[:, None])
+    parts = []
+    for short, neighbours in itertools.groupby(columns, _is_short):
+        if short:
+            parts.append(_pool(embedding, list(neighbours)))
         else:
-            parts.append(embedding(ids, weights > 0, weights=weights, pooling="sum")[:, None])
-    rows, places = jnp.concatenate(parts, axis=1), np.argsort(order)
-    return rows if (np.diff(places) > 0).all() else rows[:, places]
+            parts += [
+                _project(embedding, c)[:, None] if "values" in c else _pool(embedding, [c])
+                for c in neighbours
+            ]
+    return jnp.concatenate(parts, axis=1)
 
 
 def as_item_ids(feature: Feature, tokens: Tokens) -> Tokens:
@@ -78,17 +75,21 @@ def id_tokens(role: str, ids: jml.Int64, weights: Any) -> Tokens:
     }
 
 
-def _look_up_together(embedding: jml.HashEmbedding, columns: list[Tokens]) -> Array:
-    """Each column's weighted sum. Those of one width are summed at once, which compiles quickly."""
-    widths = [column["weights"].shape[1] for column in columns]
-    ids = jml.concatenate([column["ids"] for column in columns], axis=1)
-    weights = jnp.concatenate([column["weights"] for column in columns], axis=1)
-    rows, sums = embedding(ids, weights > 0, weights=weights), []
-    for width, same in itertools.groupby(widths):
-        count = len(list(same))
-        part, rows = jnp.split(rows, [count * width], axis=1)
-        sums.append(part.reshape(part.shape[0], count, width, part.shape[2]).sum(axis=2))
-    return jnp.concatenate(sums, axis=1)
+def _is_short(column: Tokens) -> bool:
+    return "values" not in column and column["weights"].shape[1] <= _SHORT
+
+
+def _pool(embedding: jml.HashEmbedding, columns: list[Tokens]) -> Array:
+    """Pads the columns to one width, so that one lookup adds up the rows of each."""
+    width = max(column["weights"].shape[1] for column in columns)
+
+    def stacked(*arrays: Array) -> Array:
+        ends = [[(0, 0), (0, width - x.shape[1]), *[(0, 0)] * (x.ndim - 2)] for x in arrays]
+        return jnp.stack([jnp.pad(x, end) for x, end in zip(arrays, ends, strict=True)], axis=1)
+
+    ids = jml.Int64(stacked(*(column["ids"].words for column in columns)))
+    weights = stacked(*(column["weights"] for column in columns))
+    return embedding(ids, weights > 0, weights=weights, pooling="sum")
 
 
 def _project(embedding: jml.HashEmbedding, column: Mapping[str, Any]) -> Array:

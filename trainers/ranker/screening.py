@@ -49,6 +49,10 @@ class Screen(nnx.Module):
             self.sums = nnx.BatchStat(cells, tag=OPTIONAL)
 
     @property
+    def is_active(self) -> bool:
+        return bool(self._screened)
+
+    @property
     def weights(self) -> Array:
         """Each column's weight, `[columns]`; or one that stands for all."""
         return 1 - self.doubt[...] if self._screened else jnp.ones(1, jnp.float32)

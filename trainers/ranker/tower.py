@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 import jmemlayer as jml
 from jmemlayer.trainers import Feature, Tokens, embed_columns
@@ -24,10 +25,28 @@ class Tower(nnx.Module):
 
     def __call__(self, embedding: jml.HashEmbedding, columns: Mapping[str, Tokens]) -> Array:
         listed = with_words_weighed(columns, self._texts)
-        rows = self.screen(embed_columns(embedding, listed))
+        # Rows learn at full speed even while the screen turns their column down.
+        total = _sum(embedding, listed)
+        if self.screen.is_active:
+            screened = _sum(embedding, listed, self.screen.weights)
+            total += lax.stop_gradient(screened - total)
+        if vectors := [column for column in listed if "values" in column]:
+            total += sum(jnp.unstack(embed_columns(embedding, vectors), axis=1))
         count = (are_known(listed) * self.screen.weights).sum(axis=1, keepdims=True)
-        pooled = rows.sum(axis=1) / jnp.sqrt(jnp.maximum(count, 1))
+        pooled = total / jnp.sqrt(jnp.maximum(count, 1))
         return pooled + self.volume() * self.output(nnx.relu(self.hidden(pooled)))
+
+
+def _sum(
+    embedding: jml.HashEmbedding, columns: Sequence[Tokens], factors: Array | None = None
+) -> Array:
+    """Adds up the rows of all the columns' tokens. With a factor for each, it trains nothing."""
+    ids = jml.concatenate([column["ids"] for column in columns], axis=1)
+    weights = jnp.hstack([column["weights"] for column in columns])
+    if factors is None:
+        return embedding(ids, weights > 0, weights=weights, pooling="sum")
+    weights *= factors.repeat(np.array([column["weights"].shape[1] for column in columns]))
+    return embedding(ids, weights > 0, weights=weights, pooling="sum", deterministic=True)
 
 
 def texts_among(features: Sequence[Feature]) -> frozenset[str]:
