@@ -62,7 +62,7 @@ class BasePredictor:
         self.parameters, self.tables = source.load(implementation, mesh)
         self._parameter_indices = {p.name: i for i, p in enumerate(self.manifest.parameters)}
         self._compiled = self._to_compile(scoring, shortlisting)
-        # It is held only while a program is started, since the device runs programs in order.
+        # It is held while a program is started, and the device runs programs in order.
         self._lock: threading.RLock = replaces._lock if replaces else threading.RLock()
         if replaces and replaces._compiled.identity == self._compiled.identity:
             self._compiled = replaces._compiled

@@ -38,7 +38,7 @@ _CANNOT_RECOMMEND = _Refusal(
 
 
 class Endpoints:
-    """The event loop only moves bytes, so probes and refusals never wait for a model.
+    """Slow work goes to the threads of `lanes`, so that probes and refusals do not wait for it.
 
     Args:
         service, follower, admission, metrics: See each.

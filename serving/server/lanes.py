@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import math
 import os
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Any
 
 from jmemlayer.serving.server.service import Abandoned
 
+_QUICK_SECONDS = 0.02  # A probe can wait this long.
 _MEMORY_SECONDS = 10  # After a client gives up, the newest request goes first for this long.
 
 
@@ -29,9 +31,13 @@ class Lane:
     It is first come, first served until clients give up. Dropping their requests is then not
     enough: the oldest one left is always about to be given up too, and the work on it is lost. So
     the newest goes first, unless an older one has outlasted those clients and shown its patience.
+
+    While jobs take less than `quick_seconds`, the event loop runs them itself, one in each of its
+    turns. That saves waking a thread and then the loop, and sharing the interpreter between them.
     """
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, quick_seconds: float = 0) -> None:
+        self._quick_seconds, self._last_seconds, self._turns = quick_seconds, math.inf, 0
         self._workers = ThreadPoolExecutor(workers, "jmemlayer-infer")
         self._lock = threading.Lock()
         self._waiting: collections.deque[_Job] = collections.deque()
@@ -42,7 +48,12 @@ class Lane:
         job = _Job(work, time.monotonic())
         with self._lock:
             self._waiting.append(job)
-        self._workers.submit(self._work_on_next)
+        if self._last_seconds < self._quick_seconds:
+            self._turns += 1
+            if self._turns == 1:
+                asyncio.get_running_loop().call_soon(self._take_turn)
+        else:
+            self._workers.submit(self._work_on_next)
         result, gone = asyncio.wrap_future(job.result), asyncio.ensure_future(client_gone)
         try:
             await asyncio.wait((result, gone), return_when=asyncio.FIRST_COMPLETED)
@@ -69,6 +80,15 @@ class Lane:
                 self._patience = max(self._patience, now - job.arrived)
                 self._hurry_until = now + _MEMORY_SECONDS
 
+    def _take_turn(self) -> None:
+        if self._last_seconds < self._quick_seconds:
+            self._work_on_next()
+        else:
+            self._workers.submit(self._work_on_next)
+        self._turns -= 1
+        if self._turns:  # The loop first looks at its sockets, for probes and clients that left.
+            asyncio.get_running_loop().call_soon(self._take_turn)
+
     def _work_on_next(self) -> None:
         now = time.monotonic()
         with self._lock:
@@ -81,7 +101,9 @@ class Lane:
                 job = self._waiting.popleft()
         if job.result.set_running_or_notify_cancel():
             try:
-                job.result.set_result(job.work(job.abandoned))
+                result = job.work(job.abandoned)
+                self._last_seconds = time.monotonic() - now
+                job.result.set_result(result)
             except Exception as error:
                 job.result.set_exception(error)
 
@@ -97,7 +119,11 @@ class Lanes(dict[tuple[str, bool], Lane]):
             if waits_for_shards
             else {False: cores, True: max(2, cores // 2)}
         )
-        super().__init__({(name, size): Lane(workers[size]) for name in models for size in workers})
+        quick = {False: 0 if waits_for_shards else _QUICK_SECONDS, True: 0}
+        lanes = {
+            (name, size): Lane(workers[size], quick[size]) for name in models for size in quick
+        }
+        super().__init__(lanes)
 
     def close(self) -> None:
         for lane in self.values():

@@ -1,6 +1,7 @@
 """A server's life: it binds, loads, becomes ready, answers and drains."""
 
 import contextlib
+import functools
 import gc
 import logging
 import os
@@ -13,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
 
+import jax
 import uvicorn
 
 from jmemlayer.jax_internals import program_cache
@@ -54,13 +56,20 @@ def serve(run: str | paths.Location, options: Options) -> None:
     run = paths.locate(run)
     if isinstance(run, Path) and run.is_file():  # A store may be away, and is not asked.
         raise OptionError(f"{run} is a file, not the folder of a run or an artifact")
-    with contextlib.ExitStack() as stack:
-        listener = stack.enter_context(socket.create_server(address, family=family))
-        team = None
-        if options.workers > 1:
-            team = Team(options.workers, _assist, str(run), options, listener)
-            stack.callback(team.close)
-        _work(team and team.first, run, options, listener, team.stop if team else lambda: None)
+    with socket.create_server(address, family=family) as listener:
+        if options.workers == 1:
+            return _work(None, run, options, lambda: listener, lambda: None)
+        # Now it is known that no other server has the port, which sharing it would not show.
+        listen = functools.partial(
+            socket.create_server, listener.getsockname(), family=family, reuse_port=True
+        )
+    # XLA would give each worker a thread for every core. The other workers inherit this.
+    os.environ.setdefault("PJRT_NPROC", str(max(1, (os.cpu_count() or 1) // options.workers)))
+    with (
+        listen() as listener,
+        contextlib.closing(Team(options.workers, _assist, str(run), options, listen)) as team,
+    ):
+        return _work(team.first, run, options, lambda: listener, team.stop)
 
 
 def log_to_stderr() -> None:
@@ -68,11 +77,13 @@ def log_to_stderr() -> None:
     _LOGGER.setLevel(logging.INFO)
 
 
-def _assist(worker: Worker, run: str, options: Options, listener: socket.socket) -> None:
+def _assist(
+    worker: Worker, run: str, options: Options, listen: Callable[[], socket.socket]
+) -> None:
     """The life of each worker but the first."""
     log_to_stderr()
     when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
-    _work(worker, paths.locate(run), options, listener, lambda: None)
+    _work(worker, paths.locate(run), options, listen, lambda: None)
 
 
 class _Server(uvicorn.Server):
@@ -88,11 +99,13 @@ def _work(
     worker: Worker | None,
     run: paths.Location,
     options: Options,
-    listener: socket.socket,
+    listen: Callable[[], socket.socket],
     on_exit: Callable[[], None],
 ) -> None:
     with contextlib.ExitStack() as stack:
         sys.setswitchinterval(_SWITCH_SECONDS)
+        # Handing each program to another thread, and waiting for it, adds 0.3 ms to a request.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
         metrics, shards = ServerMetrics(), None
         if options.shard_urls:
             shards = stack.enter_context(contextlib.closing(Shards(options, metrics)))
@@ -119,7 +132,7 @@ def _work(
         for number in signal.SIGTERM, signal.SIGINT:
             stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
         if is_first := not (worker and worker.number):
-            _LOGGER.info("Listening on %s, and waiting for a snapshot in %s", _url(listener), run)
+            _LOGGER.info("Listening on %s, and waiting for a snapshot in %s", _url(listen()), run)
         follower.start()
         arguments = follower, shards, worker, metrics, serving
         threading.Thread(target=_become_ready, args=arguments, daemon=True).start()
@@ -127,7 +140,7 @@ def _work(
         while not (is_first or server.should_exit or serving.wait(_POLL_SECONDS)):
             pass
         if is_first or serving.is_set():
-            server.run([listener])
+            server.run([listen()])
 
 
 def _url(listener: socket.socket) -> str:
@@ -187,5 +200,7 @@ def _become_ready(
         metrics.reported = worker
         while not worker.all_are_ready():  # Or the first connections would all go to one worker.
             time.sleep(_POLL_SECONDS)
+        if worker.number:  # By then the first, which already listens, is ready too.
+            time.sleep(2 * _POLL_SECONDS)
     serving.set()
     _LOGGER.info("Ready, from %s", follower.stats().snapshot)

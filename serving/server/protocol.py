@@ -29,6 +29,7 @@ DTYPES: dict[str, np.dtype] = {
 _DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 _JSON_TYPES = {"b": bool, "i": int, "u": int, "O": str}  # By NumPy's kind; the rest are floats.
 _MAX_RANK = 32
+_MANY_STRINGS = 128  # For fewer, a plain loop is quicker than NumPy.
 _JSON_PART = 4096
 _LENGTH = struct.Struct("<I")
 
@@ -243,7 +244,8 @@ def _from_binary(tensor: _Tensor, data: memoryview) -> np.ndarray:
     count, dtype = math.prod(tensor.shape), DTYPES[tensor.datatype]
     if tensor.datatype == BYTES:
         text = bytes(data)
-        return np.fromiter(_short_strings(text, count) or _strings(text, count), object, count)
+        quickly = _short_strings(text, count) if count >= _MANY_STRINGS else None
+        return np.fromiter(quickly or _strings(text, count), object, count)
     if len(data) != count * dtype.itemsize:
         raise ValueError(f"its shape needs {count * dtype.itemsize} bytes, not {len(data)}")
     if dtype.kind == "b":
@@ -253,21 +255,20 @@ def _from_binary(tensor: _Tensor, data: memoryview) -> np.ndarray:
 
 def _short_strings(data: bytes, count: int) -> list[str] | None:
     """A faster `_strings` for the usual case: each is under 256 bytes, and has no NUL."""
-    end = 0
-    try:
-        ends = [end := end + 4 + data[end] for _ in range(count)]
-    except IndexError:
+    # Each length is then one byte and three NULs, which show where the strings start.
+    marked = np.frombuffer(data.replace(bytes(4), b"\1\0\0\0"), np.uint8)
+    if len(data) - np.count_nonzero(marked) != 3 * count:
         return None
-    if end != len(data) or not count:
+    nuls, blanked = np.flatnonzero(marked == 0), np.frombuffer(data, np.uint8).copy()
+    starts = nuls[::3] - 1
+    ends = starts + 4 + blanked[starts]
+    follow = starts[0] == 0 and ends[-1] == len(data) and (ends[:-1] == starts[1:]).all()
+    if not (follow and (nuls[2::3] == starts + 3).all()):
         return None
-    starts, blanked = np.fromiter([0, *ends], np.intp, count), np.frombuffer(data, "u1").copy()
-    # With its first byte cleared, each length is four NULs, at which one call can split the text.
-    blanked[starts] = 0
-    if np.count_nonzero(blanked) != end - 4 * count or any(
-        blanked[starts + i].any() for i in (1, 2, 3)
-    ):
-        return None
-    return str(blanked.data, "utf-8").split("\0\0\0\0")[1:]
+    blanked[starts] = (
+        1  # A length may not be UTF-8. Now they are all alike, and can split the text.
+    )
+    return str(blanked.data, "utf-8").split("\1\0\0\0")[1:]
 
 
 def _strings(data: bytes, count: int) -> list[str]:

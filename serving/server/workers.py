@@ -1,6 +1,7 @@
 """Several processes that answer on one port, since one interpreter can use only one core.
 
 The first worker is the process that was started. It starts the others, and replaces any that dies.
+Each listens on a socket of its own, and Linux spreads connections evenly among those.
 """
 
 import contextlib

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 import types
 
 import pytest
@@ -73,3 +74,19 @@ def test_work_under_way_is_told_that_its_client_has_gone():
     with contextlib.closing(lanes.Lane(1)) as lane, pytest.raises(Abandoned):
         asyncio.run(lane.run(work, asyncio.to_thread(started.wait)))
     assert told == [True]
+
+
+def test_the_loop_runs_quick_jobs_itself_and_hands_slow_ones_to_threads():
+    def where(seconds):
+        return lambda _: time.sleep(seconds) or threading.current_thread()
+
+    async def main():
+        def run(seconds):
+            return lane.run(where(seconds), asyncio.Event().wait())
+
+        threads = [await run(0)]  # Nothing is known of the first.
+        threads += await asyncio.gather(run(0), run(0.6), run(0))
+        return [thread is threading.current_thread() for thread in threads]
+
+    with contextlib.closing(lanes.Lane(1, quick_seconds=0.5)) as lane:
+        assert asyncio.run(main()) == [False, True, True, False]

@@ -176,10 +176,11 @@ def test_damaged_bytes_are_read_or_refused(binary):
         check_read_or_refused(Message(bytes(body), good.json_length))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     st.lists(st.text("a\0\1é猫", max_size=5) | st.sampled_from(["x" * 255, "y" * 256, "\1" * 257]))
 )
 def test_any_strings_are_read_as_tritonclient_wrote_them(strings):
+    strings = strings * 128  # Enough for the faster way to be tried.
     encoded = np.array([text.encode() for text in strings], object)
     assert read(from_triton({"a": encoded}, True)).inputs["a"].tolist() == strings

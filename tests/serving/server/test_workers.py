@@ -93,15 +93,6 @@ def second_worker(server):
     raise AssertionError("there is no second worker")
 
 
-@contextlib.contextmanager
-def paused(pid):
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        os.kill(pid, signal.SIGCONT)
-
-
 @on_linux
 def test_each_worker_answers_and_any_reports_for_all(served):
     server = served.team
@@ -110,10 +101,10 @@ def test_each_worker_answers_and_any_reports_for_all(served):
         return np.array([server.metric("jmemlayer_candidates_total", worker=n) for n in "01"])
 
     before = candidates()
-    for pid in server.process.pid, second_worker(server):
-        with paused(pid):
-            assert server.infer(REQUEST)["found"].all()
-    assert (candidates() - before).tolist() == [3, 3]
+    for _ in range(30):  # Each has a connection of its own.
+        assert server.infer(REQUEST)["found"].all()
+    counts = candidates() - before
+    assert counts.sum() == 30 * len(timed.ITEMS) and counts.all()
 
 
 @on_linux
