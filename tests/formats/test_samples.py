@@ -9,8 +9,11 @@ import pytest
 
 import jmemlayer as jml
 from jmemlayer import deltas, serving
+from jmemlayer.trainers import id_salt
+from jmemlayer.trainers.online.activity import RecordLayout
+from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.train import train
-from support.runs import small_run
+from support.runs import small_run, small_timed_run
 
 
 def each_version_of(sample):
@@ -79,4 +82,35 @@ def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, undisturbe
     resumed = train(*small_run(tmp_path), run, progress, devices=1).metrics
     assert (trained, resumed["finished"]) == ([8192, 808], True)
     served = [metrics["labels"]["click"]["served_ne"] for metrics in (resumed, undisturbed)]
-    assert served[0] == pytest.approx(served[1], rel=1e-3) and served[0] < 0.5
+    # The undisturbed run has today's ranker from its first step, and the resumed one an older one.
+    assert served[0] == pytest.approx(served[1], abs=0.005) and served[0] < 0.5
+
+
+@pytest.mark.slow
+def test_a_stopped_run_with_activity_resumes_and_has_counted_every_event(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "version4/timed_run", tmp_path / "run")
+    assert train(*small_timed_run(tmp_path), run, devices=1).metrics["finished"]
+    predictor = serving.Predictor.load(run)
+    schema = Checkpoint.newest(run / "checkpoint").schema
+    records = predictor.tables["user_activity"].read([0]).features
+    activity, history = RecordLayout.of(schema, "user").describe(records, jml.int64([9000 * 10**6]))
+    own = range(0, 9000, 11)
+    assert (activity.age.item(), activity.events[0, -1].item()) == (9000, len(own))
+    items = np.asarray(history["item"]["ids"])[0] ^ id_salt("item")
+    assert items.tolist() == [event % 7 for event in own[:-3:-1]]
+
+
+def test_a_predictor_follows_a_log_of_version_1_and_scores_as_it_did(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "version1/followed_run", tmp_path / "run")
+    request = {
+        "user": ["u3"],
+        "tab": ["Home"],
+        "item": ["sku-0", "sku-1", "sku-5", "sku-late", "unknown"],
+        "brand": ["Acme", "acme", "ACME", "Acme", "Zeta"],
+        "tags": ["1,2", "2,3", "5", "1,2", ""],
+    }
+    with serving.Predictor.follow(run, warm_up=False) as live:
+        outputs = live.predict(live.predictor.encoding.encode(request))
+    assert live.stats().deltas == 8 and outputs["found"].tolist() == [True] * 4 + [False]
+    scored_by_its_release = [0.99985576, 0.99979907, 5.5407076e-05, 0.07798751, 0.44174942]
+    np.testing.assert_allclose(outputs["scores"][:, 0], scored_by_its_release, rtol=1e-4)

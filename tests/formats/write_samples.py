@@ -20,7 +20,7 @@ from flax import nnx
 import jmemlayer as jml
 from jmemlayer import deltas, serving
 from jmemlayer.trainers.train import train
-from support.runs import small_run
+from support.runs import small_run, small_timed_run
 
 
 def score(model, inputs):
@@ -55,7 +55,7 @@ def main(folder):
         (folder / f"delta{sequence}").write_bytes(message)
 
 
-def write_run(folder):
+def write_run(folder, arguments):
     """A training run that is stopped after the first of its two dispatches."""
     stop = threading.Event()
 
@@ -64,11 +64,12 @@ def write_run(folder):
             stop.set()
 
     with tempfile.TemporaryDirectory() as inputs:
-        train(*small_run(Path(inputs)), folder / "run", progress, devices=1, stop=stop)
+        train(*arguments(Path(inputs)), folder, progress, devices=1, stop=stop)
     for regenerated in ("snapshots", "log", "tensorboard"):
-        shutil.rmtree(folder / "run" / regenerated, ignore_errors=True)
+        shutil.rmtree(folder / regenerated, ignore_errors=True)
 
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
-    write_run(Path(sys.argv[1]))
+    write_run(Path(sys.argv[1], "run"), small_run)
+    write_run(Path(sys.argv[1], "timed_run"), small_timed_run)

@@ -1,4 +1,6 @@
-"""The data and settings of the run in `tests/formats`. They must never change."""
+"""The data and settings of the runs in `tests/formats`. They must never change."""
+
+import dataclasses
 
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.labels import parse_labels
@@ -12,3 +14,10 @@ def small_run(folder):
     columns = "user", "item", "time", parse_labels(["click"]), ("tab",), ("author",)
     data = Data(folder / "events.csv", *columns, items=folder / "items.csv")
     return data, Settings(capacity=32, embedding_capacity=64, dim=2)
+
+
+def small_timed_run(folder):
+    """The same events with no labels, so that the run keeps activity and samples negatives."""
+    data, settings = small_run(folder)
+    settings = dataclasses.replace(settings, history=2, negatives=2)
+    return dataclasses.replace(data, labels=()), settings

@@ -95,6 +95,11 @@ class RecordLayout:
         return Activity(age, idle, counts[..., 0], counts[..., 1:-1], counts[..., -1])
 
 
+def as_int64(records: np.ndarray) -> jml.Int64:
+    """`jml.int64` without its copy, for records that nothing else will change."""
+    return jml.Int64(np.ascontiguousarray(records)[..., None].view(np.uint32))
+
+
 def _is_set(words: Array) -> Array:
     return (words[..., 0] | words[..., 1]) != 0
 

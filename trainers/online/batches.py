@@ -16,7 +16,7 @@ from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.data.times import NEVER
-from jmemlayer.trainers.online.activity import Seen
+from jmemlayer.trainers.online.activity import Seen, as_int64
 from jmemlayer.trainers.online.cluster import Share
 from jmemlayer.trainers.online.index import IndexBatch
 from jmemlayer.trainers.online.index_batches import index_batch
@@ -62,9 +62,9 @@ class Steps(NamedTuple):
         if candidates and self.draws:
             asked = np.arange(len(self.scored)), 1 - self.scored.labels[:, 0]
             of_items, offsets = seen.item[asked], self.draws.log_chances[asked]
-            records = jml.int64(_flattened(_placed(seen.item, self.places)))
+            records = as_int64(_flattened(_placed(seen.item, self.places)))
             candidates = candidates._replace(records=records)
-        placed = Seen(*(jml.int64(_placed(x, self.places)) for x in (of_items, seen.user)))
+        placed = Seen(*(as_int64(_placed(x, self.places)) for x in (of_items, seen.user)))
         batches = self.batches._replace(seen=placed, candidates=candidates)
         return batches, Circumstances(of_items, seen.user, offsets)
 

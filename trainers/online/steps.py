@@ -18,7 +18,7 @@ from jmemlayer import deltas
 from jmemlayer.layers.table_layer import TableMetrics, table_layers
 from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.online import cluster
-from jmemlayer.trainers.online.activity import TABLES, Role
+from jmemlayer.trainers.online.activity import TABLES, Role, as_int64
 from jmemlayer.trainers.online.harness import Harness
 from jmemlayer.trainers.online.index import INDEX, IndexBatch
 from jmemlayer.trainers.online.interface import explaining
@@ -210,7 +210,7 @@ class Trainer:
             {role: (each, np.ones(len(each.ids), bool)) for role, each in kept.items()}
         )
         for part, _ in self._in_parts(arrays) if kept else ():
-            wrapped = [jml.int64(x) if x.dtype == np.int64 else x for x in part]
+            wrapped = [as_int64(x) if x.dtype == np.int64 else x for x in part]
             self._call(self._remember, structure.unflatten(wrapped))
 
     def retire(self, items: np.ndarray) -> None:
