@@ -4,6 +4,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
@@ -57,11 +58,15 @@ class EventLog:
             finally:
                 unsorted.close()
         self._length = len(self._file)
+        # Fitting the schema leaves a core idle, so the digest is computed meanwhile.
+        self._hasher = ThreadPoolExecutor(1, "jmemlayer-digest")
+        self._digest = self._hasher.submit(self._hash)
 
     def __len__(self) -> int:
         return self._length
 
     def close(self) -> None:
+        self._hasher.shutdown()
         self._file.close()
 
     def first(self, count: int) -> Self:
@@ -106,18 +111,8 @@ class EventLog:
         return Events(time, user, item, spellings, self._labels_of(rows), features)
 
     def digest(self) -> str:
-        """Returns a hash of the events in their order, whatever files they came from."""
-        digest = xxhash.xxh3_64()
-        for start in range(0, len(self), BATCH_ROWS):
-            stop = min(start + BATCH_ROWS, len(self))
-            rows = self._file.read(start, stop, [*_KEYS, *self._labels])
-            for numbers in (*(rows[name].to_numpy() for name in _KEYS), self._labels_of(rows)):
-                digest.update(numbers.data)
-            for name in self._features:
-                parts = [_lengths_and_bytes(part) for part in self._column(name, start, stop)]
-                for content in itertools.chain(*zip(*parts, strict=True)):
-                    digest.update(content)
-        return digest.hexdigest()
+        """Returns a hash of the whole log's events in their order, whatever files they came from."""
+        return self._digest.result()
 
     def sample(self, feature: str, stride: int) -> pa.Array:
         """Returns every `stride`-th cell of a feature's column; or fewer, if they are wide."""
@@ -141,6 +136,19 @@ class EventLog:
         if feature in self._types and self._types[feature].num_fields:
             return parts
         return _distinct(parts, _DISTINCT_BYTES)
+
+    def _hash(self) -> str:
+        digest = xxhash.xxh3_64()
+        for start in range(0, len(self), BATCH_ROWS):
+            stop = min(start + BATCH_ROWS, len(self))
+            rows = self._file.read(start, stop, [*_KEYS, *self._labels])
+            for numbers in (*(rows[name].to_numpy() for name in _KEYS), self._labels_of(rows)):
+                digest.update(numbers.data)
+            for name in self._features:
+                parts = [_lengths_and_bytes(part) for part in self._column(name, start, stop)]
+                for content in itertools.chain(*zip(*parts, strict=True)):
+                    digest.update(content)
+        return digest.hexdigest()
 
     def _converted(self, start: int, stop: int) -> dict[str, pa.Array]:
         def convert(start: int, stop: int) -> dict[str, pa.Array]:
