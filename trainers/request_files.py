@@ -12,11 +12,11 @@ from jmemlayer import serving
 from jmemlayer.serving.encoding import cells
 from jmemlayer.trainers.data.batching import ahead
 from jmemlayer.trainers.data.features import check_numbers
-from jmemlayer.trainers.data.numbers import as_requested
+from jmemlayer.trainers.data.numbers import as_requested, refuse_grouped_ids
 from jmemlayer.trainers.data.records import Records, among
 from jmemlayer.trainers.data.sources import Layout, Source
-from jmemlayer.trainers.data.times import ALWAYS, TimeColumn
-from jmemlayer.trainers.errors import InputError
+from jmemlayer.trainers.data.times import ALWAYS, FIRST_DATE, TimeColumn, refuse_day_numbers
+from jmemlayer.trainers.errors import InputError, located
 
 # A spreadsheet runs a cell that starts like a formula. A negative integer is harmless.
 _FORMULA_STARTS, _NEGATIVE = "=+@-", r"^-[0-9]+(\.0*)?$"
@@ -41,12 +41,17 @@ def read_requests(
     times = TimeColumn(encoding.time, ALWAYS)
     for records in source.opening():
         columns = {name: records[name] for name in names if source.has(name)}
+        for name in ids:
+            with located(records.file, name, records.first_row):
+                refuse_grouped_ids(records[name], records.header.separator)
         for feature in (feature for feature in encoding.features if feature.name in columns):
             if feature.kind in ("number", "integer"):
                 check_numbers(feature.name, columns[feature.name], source)
             columns[feature.name] = as_requested(feature, columns[feature.name])
         if encoding.time in columns:
             moments = times.read(records)
+            if encoding.default_time is None or encoding.default_time > FIRST_DATE:
+                refuse_day_numbers(records.file, encoding.time, moments)
             columns[encoding.time] = pa.array(moments, pa.timestamp("us"), moments == ALWAYS)
         yield records, columns
 

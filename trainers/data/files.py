@@ -20,6 +20,7 @@ _FORMATS = {
 # What rotation adds after the extension: a number, a date, or a word for an old file.
 _ROTATED = re.compile(r"(?i)(.+\.[a-z]+?)([-._][0-9][-._:0-9TZ]*|\.old|\.bak)")
 _PARTITION = re.compile(r"([^=]+)=(.*)")
+_JSON_DOCUMENT = re.compile(rb'\s*(\[\s*[{\]]|\{\r?\n\s*")')
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -102,12 +103,12 @@ def is_plain_text(file: Path) -> bool:
 
 
 def is_json_document(file: Path) -> bool:
-    """Whether a `.json` file holds an array or indented objects, and not a record on each line."""
-    if unrotated(file).suffix.lower() != ".json":
+    """Whether it holds a JSON array or indented objects, and not a record on each line."""
+    if format_of(file) != "json":
         return False
     try:
         with pa.input_stream(file, compression_of(file)) as stream:
-            start = stream.read(1024).lstrip()
+            start = stream.read(1024)
     except OSError, pa.ArrowException:
         return False  # Reading it will say what is wrong.
-    return start.startswith((b"[", b"{\n", b"{\r"))
+    return bool(_JSON_DOCUMENT.match(start))

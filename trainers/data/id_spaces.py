@@ -10,7 +10,7 @@ import pyarrow as pa
 from jmemlayer.serving.encoding import cells
 from jmemlayer.serving.encoding.spelling import MAX_ID_BYTES, UNSPELLED, spellings_of
 from jmemlayer.serving.id_rules import Keys, required_ids, user_ids
-from jmemlayer.trainers.data.numbers import read_numbers
+from jmemlayer.trainers.data.numbers import read_numbers, refuse_grouped_ids
 from jmemlayer.trainers.data.records import Records
 from jmemlayer.trainers.errors import BadCellsError, InputError, located
 
@@ -24,6 +24,7 @@ class IdSpace:
     def read(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
         """The keys and their spellings."""
         with located(records.file, self.column, records.first_row):
+            refuse_grouped_ids(records[self.column], records.header.separator)
             parsed = self._parse(records[self.column])
         was_unsigned = self.signs[1]
         self.signs = self.signs[0] or parsed.has_negative, was_unsigned or parsed.has_unsigned

@@ -10,6 +10,8 @@ from jmemlayer.serving.encoding import cells
 from jmemlayer.serving.encoding.features import Feature
 from jmemlayer.serving.encoding.spreadsheets import plain_numbers
 
+_TELLING_IDS = 64
+
 
 def read_numbers(values: cells.Values) -> np.ndarray:
     """Returns float64, with NaN where a cell is not a number.
@@ -34,6 +36,24 @@ def as_requested(feature: Feature, values: cells.Values) -> pa.Array:
         return column
     floats = _as_floats(column) if feature.kind == "number" else None
     return plain_numbers(cells.as_text(column)) if floats is None else floats
+
+
+def refuse_grouped_ids(column: pa.Array, separator: str) -> None:
+    """Refuses integer IDs that were saved as `1,004`, which would pass for other IDs.
+
+    Args:
+        column: IDs, the first of which tell how all are written.
+        separator: The file's. Where it is a comma, `1.004` is no integer.
+    """
+    if not _is_text(column):
+        return
+    marks = r",\pZ" if separator == "," else r",.\pZ"
+    grouped = rf"^[1-9][0-9]{{0,2}}([{marks}][0-9]{{3}}){{1,2}}$"
+    first = column[:_TELLING_IDS].drop_null()
+    is_grouped = cells.matches(first, grouped)
+    if is_grouped.any() and (is_grouped | cells.matches(first, "^[0-9]{1,3}$")).all():
+        cause = "has thousands separators: save IDs without them"
+        cells.refuse(cells.matches(column, grouped), column, cause)
 
 
 def _as_floats(text: pa.Array) -> pa.Array | None:

@@ -8,9 +8,11 @@ from jmemlayer.serving.encoding.times import LARGEST_UNIX_TIME, UNIT_NAMES, from
 from jmemlayer.trainers.data.dates import Dates, refuse_compact
 from jmemlayer.trainers.data.numbers import read_numbers
 from jmemlayer.trainers.data.records import Records
-from jmemlayer.trainers.errors import located
+from jmemlayer.trainers.errors import BadCellsError, located
 
 ALWAYS, NEVER = -(2**63), 2**63 - 1  # Before and after every time.
+FIRST_DATE = 10**14  # In 1973. A log with earlier times counts steps, or the like.
+_SPREADSHEET_DAYS = (36_526, 51_136)  # From 2000 to 2040.
 
 
 class TimeColumn:
@@ -78,3 +80,18 @@ class TimeColumn:
             mixed = f"is not a Unix time in {UNIT_NAMES[self._unit]}, as the times before it are"
             cells.refuse(telling & (unix_units(numbers) != self._unit), column, mixed)
         return np.rint(numbers * 10.0 ** (6 - 3 * self._unit)).astype(np.int64)
+
+
+def are_day_numbers(times: np.ndarray) -> np.ndarray:
+    """Whether each time, read as Unix seconds, may be a spreadsheet's days since 1900."""
+    return (times >= _SPREADSHEET_DAYS[0] * 10**6) & (times < _SPREADSHEET_DAYS[1] * 10**6)
+
+
+def refuse_day_numbers(place: object, column: str, times: np.ndarray) -> None:
+    if len(rows := np.flatnonzero(are_day_numbers(times))):
+        cause = (
+            "may be a spreadsheet's days since 1900: use Unix time, or ISO 8601 as in "
+            "2024-12-31T23:59:00"
+        )
+        message = f"{place}: column {column!r}: times such as {times[rows[0]] / 1e6:g} {cause}"
+        raise BadCellsError(message, column, rows, cause)

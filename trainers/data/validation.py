@@ -11,11 +11,10 @@ from jmemlayer.trainers.data.catalogue import Catalogue, CatalogueParser
 from jmemlayer.trainers.data.event_log import EventLog
 from jmemlayer.trainers.data.records import Records, among
 from jmemlayer.trainers.data.sources import FollowedSource, Source
+from jmemlayer.trainers.data.times import FIRST_DATE, are_day_numbers, refuse_day_numbers
 from jmemlayer.trainers.errors import BadCellsError, InputError
 
 _TOTAL = r"(?i)^((grand |sub)?totals?|sum|summe|gesamt):?$"
-_FIRST_DATE = 10**14  # In 1973.
-_SPREADSHEET_DAYS = (36_526, 51_136)  # From 2000 to 2040.
 
 
 def find_homes(data: Data, settings: Settings, sources: Sequence[Source]) -> dict[str, Source]:
@@ -55,10 +54,10 @@ def check_times(data: Data, log: EventLog, parser: CatalogueParser, items: Catal
     if data.time_format:
         return
     span = np.array([log.time_at(at) for at in (0, len(log) - 1) if len(log)], np.int64)
-    if _are_day_numbers(span).all():
-        _refuse_day_numbers(data.events, data.time, span)
+    if are_day_numbers(span).all():
+        refuse_day_numbers(data.events, data.time, span)
     # A finite log's times may count steps, and be any number. A followed run has the real clock.
-    if data.follow or span[0] > _FIRST_DATE:
+    if data.follow or span[0] > FIRST_DATE:
         check_lifetimes(data.items, parser, items.records())
 
 
@@ -79,7 +78,7 @@ def check_horizon(data: Data, log: EventLog) -> list[str]:
 
 def check_lifetimes(place: object, parser: CatalogueParser, parsed: Arrays) -> None:
     for time, key in zip(parser.times, ("arrival", "retirement"), strict=True):
-        _refuse_day_numbers(place, str(time.name), parsed[key])
+        refuse_day_numbers(place, str(time.name), parsed[key])
 
 
 def check_overlap(source: Source, column: str, seen: int, unlisted: int) -> list[str]:
@@ -88,17 +87,3 @@ def check_overlap(source: Source, column: str, seen: int, unlisted: int) -> list
     if unlisted == seen:
         raise InputError(f"{place} matches none of the events")
     return [f"{place} lacks {unlisted:,} of the events' {seen:,} IDs."] if unlisted else []
-
-
-def _are_day_numbers(times: np.ndarray) -> np.ndarray:
-    return (times >= _SPREADSHEET_DAYS[0] * 10**6) & (times < _SPREADSHEET_DAYS[1] * 10**6)
-
-
-def _refuse_day_numbers(place: object, column: str, times: np.ndarray) -> None:
-    if len(rows := np.flatnonzero(_are_day_numbers(times))):
-        cause = (
-            "may be a spreadsheet's days since 1900: use Unix time, or ISO 8601 as in "
-            "2024-12-31T23:59:00"
-        )
-        message = f"{place}: column {column!r}: times such as {times[rows[0]] / 1e6:g} {cause}"
-        raise BadCellsError(message, column, rows, cause)

@@ -145,6 +145,7 @@ FORMS = {
     "array.json": (json.dumps(dated()), {}),
     "indented.json.gz": (gzip.compress(json.dumps(dated(), indent=2).encode()), {}),
     "objects.json": ("".join(json.dumps(row, indent=2) for row in dated()), {}),
+    "array.jsonl": (json.dumps(dated()), {}),
     "lines.json": (as_lines(dated()), {}),
     "nested.jsonl": (as_lines(nested(dated())), NESTED),
     "nested.parquet": (as_parquet(nested(ROWS)), NESTED),
@@ -281,6 +282,17 @@ def test_requests_are_read_as_logs_are(tmp_path):
     assert np.asarray(inputs["user"]).tolist() == [7, UNKNOWN_USER]
     assert np.asarray(inputs["time"]).tolist() == [EXPECTED[0][0], 5]
     np.testing.assert_array_equal(inputs["price"]["ids"], price.tokenize([12.5, 1234.5])[0])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [("1.004;7;1700000000", "'1.004' has thousands"), ("4;7;45352,5", "days since 1900")],
+)
+def test_requests_that_a_spreadsheet_has_changed_are_refused(tmp_path, row, message):
+    encoding = Encoding("user", "item", time="time")
+    pairs = write(tmp_path / "pairs.csv", f"user;item;time\n{row}\n")
+    with pytest.raises(InputError, match=message):
+        list(request_files.read_requests(pairs, encoding, encoding.columns, Layout()))
 
 
 def test_written_csv_reads_back_and_runs_no_formula():

@@ -157,6 +157,7 @@ GOOD = "u,1,1700000000,1,2.5,a\n"
         (HEADER + 'u,1,1,1,999,\nu,1,1,1,"12,045",\n', "'price': '12,045' may have thousands"),
         (HEADER + "u,1,1,1,1.234.567,\n", "'price': '1.234.567' may have thousands"),
         ((HEADER + "u,1,1,1,999,\nu,1,1,1,1.234,\n").replace(",", ";"), "'1.234' may have thou"),
+        (HEADER + 'u,999,1,1,,\nu,"1,004",1,1,,\n', "'item', data row 2: '1,004' has thousands"),
         (HEADER + "u,1.2E+18,1,1,,\n", "column 'item', .*rounded"),
         (HEADER + "u,1,1,1,,1.2E+18\n", "column 'tags'.*rounded"),
         (HEADER + f"u,-1,1,1,,\nu,{2**63},1,1,,\n", "column 'item': negative IDs and IDs of 2"),
