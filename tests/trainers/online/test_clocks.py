@@ -95,7 +95,11 @@ def test_a_followed_log_gets_the_columns_of_the_finite_one(tmp_path):
         # Only the sizes differ: a followed run leaves room for items, and for IDs that are text.
         assert (clock.dataset.schema.id_bytes, finite.schema.id_bytes) == (64, 0)
         sizes = {"capacities": finite.schema.capacities, "id_bytes": 0}
-        schema = dataclasses.replace(clock.dataset.schema, **sizes)
+        # And a request that gives no time is at the log's end, where a followed run has none.
+        encoding = clock.dataset.schema.encoding
+        assert encoding.default_time is None
+        encoding = dataclasses.replace(encoding, default_time=finite.log.horizon)
+        schema = dataclasses.replace(clock.dataset.schema, encoding=encoding, **sizes)
         assert schema == finite.schema
         assert clock.dataset.items.describe() == finite.items.describe()
 
@@ -289,7 +293,7 @@ def test_a_flood_of_bad_cells_costs_one_try_for_each_kind(tmp_path, monkeypatch,
         monkeypatch.setattr(EventParser, "parse", lambda *a: tries.append(1) or parse(*a))
         lines = [line.format(n=n, big=2**63 + n) for n in range(200) for line in bad]
         # A time in another unit than the rest is no fault of theirs.
-        good = ["0,1,1700000000000,1,a", *(f"{n},1,1700000000,1,a" for n in range(1, 1000))]
+        good = ["0,1,1700000000000,1,a", *(f"{n},1,1700000000,{n % 2},a" for n in range(1, 1000))]
         with log.open("a") as file:
             file.write("".join(f"{a}\n{b}\n" for a, b in zip(good, lines, strict=True)))
         assert take_users(clock, 1000) == list(range(1000))
