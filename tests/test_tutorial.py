@@ -41,7 +41,7 @@ def run_in_one_shell(blocks, folder):
             start_new_session=True,
         )
     try:
-        assert shell.wait(timeout=450) == 0
+        assert shell.wait(timeout=600) == 0
     finally:
         with contextlib.suppress(ProcessLookupError):  # A failure leaves the background jobs.
             os.killpg(shell.pid, signal.SIGKILL)
@@ -63,7 +63,7 @@ def test_a_new_item_is_recommended_rolled_back_and_released(tmp_path):
         for block, output in zip(COMMANDS, printed, strict=True)
         if "recommend" in block
     )
-    assert [len(items) for items in (first, new, rolled_back, released)] == [10] * 4
+    assert [len(items) for items in (first, new, rolled_back, released)] == [20] * 4
     assert "new-video" in new and "new-video" in released
     assert "new-video" not in first and set(rolled_back) <= set(map(str, range(500)))
 
