@@ -189,7 +189,7 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
 
 def _in_chunks(spec: TableSpec, step: Step) -> Step:
     """On a CPU, a rule's temporaries should stay in the cache, and need no new pages."""
-    size, run = max(1, _CHUNK_ELEMENTS // spec.dim), kernels.Kernels(spec.implementation)
+    run = kernels.Kernels(spec.implementation)
 
     def summed(change: _Change, heads: Array) -> Columns:
         assert change.following is not None
@@ -197,7 +197,9 @@ def _in_chunks(spec: TableSpec, step: Step) -> Step:
         return {"rows": rows}
 
     def chunked(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array]:
-        count = len(live)
+        count, size = len(live), max(1, _CHUNK_ELEMENTS // spec.dim)
+        if change.shares:  # Lists are often mostly padding, and even a lone ID costs a whole chunk.
+            size = min(size, max(count // 16, size // 8, 1))
         if count < 2 * size or spec.likely_implementation != "numba":
             if change.following is not None:
                 heads = jnp.where(live, grouping.positions(live), -1)
