@@ -42,7 +42,7 @@ class Descent:
     takes_gradients = computes = True
 
     def __call__(self, partition: Partition, values: Columns) -> tuple[Columns, Array]:
-        stored = partition.stored("rows"), partition.stored("keys")
+        stored = partition.stored("rows"), partition.keys(partition.fresh)
         rows = partition.kernels.initialize(*stored, partition.fresh, self.initial)
         return self.optimizer.step(partition, rows, values["rows"])
 

@@ -203,7 +203,9 @@ class MemoryLayer(TableLayer):
         return Lookup(rows, jnp.ones(ids.shape, bool), features)
 
     def _stepped(self, stored: dict[str, Array], slots: Array, rows: Array, step: Array) -> Array:
-        flat = jax.tree.map(lambda x: x.reshape(slots.size, *x.shape[slots.ndim :]), (stored, rows))
-        fresh = slots.reshape(-1) < 0
-        partition = Partition(flat[0].__getitem__, fresh, step, self.spec.batch_kernels)
-        return self.rule(partition, {"rows": flat[1]})[0]["rows"].reshape(rows.shape)
+        stored, flat = jax.tree.map(
+            lambda x: x.reshape(slots.size, *x.shape[slots.ndim :]), (stored, rows)
+        )
+        fresh, kernels = slots.reshape(-1) < 0, self.spec.batch_kernels
+        partition = Partition(stored.__getitem__, lambda _: stored["keys"], fresh, step, kernels)
+        return self.rule(partition, {"rows": flat})[0]["rows"].reshape(rows.shape)

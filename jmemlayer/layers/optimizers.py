@@ -97,7 +97,7 @@ class RowOptimizer:
     def step(self, partition: Partition, rows: Array, grads: Array) -> tuple[Columns, Array]:
         """The columns after one step from `rows`; and where it was not finite, and so not taken."""
         stored = {column.name: partition.stored(column.name) for column in self.columns}
-        keys = None if self.dtype == "float32" else partition.stored("keys")
+        keys = None if self.dtype == "float32" else partition.keys(True)
         return self._step(partition.kernels, stored | {"rows": rows}, grads, keys, partition.step)
 
     # Its own jit, so that the tables of a model that share an optimizer share its trace too.

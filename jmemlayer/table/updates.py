@@ -28,8 +28,9 @@ _CHUNK_ELEMENTS = 2**18  # Smaller chunks would not be worth a second thread.
 class Partition(NamedTuple):
     """The touched slots, one entry each, with padding among them."""
 
-    stored: Callable[[str], Array]  # Gathers a column. A fresh slot gives its key, or zeros.
-    fresh: Array
+    stored: Callable[[str], Array]  # Gathers a column. A fresh slot gives zeros.
+    keys: Callable[[Any], Array]  # Gathers the keys, where its argument is true.
+    fresh: Array  # The slot has just been given to its ID.
     step: Array  # The number of writes that the table has had.
     kernels: kernels.Kernels
 
@@ -167,10 +168,14 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
         shard, slots = Shard(spec, columns), jnp.where(live, change.slots, -1)
 
         def stored(name: str) -> Array:
-            inherited = slots if name == "keys" else jnp.where(change.fresh, -1, slots)
-            return shard.gather_to_replace(name, inherited)
+            return shard.gather_to_replace(name, jnp.where(change.fresh, -1, slots))
 
-        partition = Partition(stored, change.fresh, writes, kernels.Kernels(spec.implementation))
+        def keys(wanted: Any) -> Array:
+            return shard.gather("keys", jnp.where(wanted, slots, -1))
+
+        partition = Partition(
+            stored, keys, change.fresh, writes, kernels.Kernels(spec.implementation)
+        )
         values, set_aside = rule(partition, change.values)
         shard.replace(slots, change.fresh, values, change.has_row)
         return shard.columns, set_aside

@@ -166,8 +166,10 @@ def _move(frame: int, start: int, stop: int, stored: int, values: int, into_colu
     column = stored, dimension(frame, ARGUMENT, 1, 0)
     batch = values, data(frame, ARGUMENT, 2), start, stop
     width = setting(frame, 0)
-    # A constant width turns the call to memcpy into one instruction: tags, stamps and keys.
-    if width == 2:
+    # A constant width turns memcpy into one instruction, for flags, tags, stamps and keys.
+    if width == 1:
+        _move_rows(column, batch, 1, into_column)
+    elif width == 2:
         _move_rows(column, batch, 2, into_column)
     elif width == 4:
         _move_rows(column, batch, 4, into_column)
