@@ -93,7 +93,7 @@ class Capture:
         self._drained = self._queued_bytes = self._drained_bytes = 0
         self._changed: dict[str, None] = {}  # The dense parameters to send, in order.
         self._parameters_since = 0.0
-        self.num_records = 0  # It stands still while the trainer is idle.
+        self.num_records = 0  # The changes received so far, which shows if the trainer is idle.
         self.reset(model, parameters)
         for path, layer in self._layers.items():
             layer.on_change = Tap(path, self._enqueue, self._note_replaced)
@@ -104,7 +104,7 @@ class Capture:
             if record.path in self._layers:
                 self._enqueue(record)
         if self._queued_bytes - self._drained_bytes > _MAX_QUEUED_BYTES:
-            self.coalesce()  # Nobody else is keeping up with it.
+            self.coalesce()  # Nothing else is emptying the queue fast enough.
 
     def observe(
         self, model: Any, parameters: Mapping[str, Any] | None = None, passed: bool = True
@@ -304,7 +304,11 @@ class Capture:
         merge()
 
     def _drainable(self) -> int:
-        """Behind a gate, changes await their verdict unmerged, lest they hold up earlier ones."""
+        """How many queued items may be merged.
+
+        Behind a gate, changes stay in the queue until they are observed. Merged any sooner, they
+        would hold back the earlier changes that have already passed.
+        """
         if not self._gated or self._queued_bytes - self._drained_bytes > _MAX_QUEUED_BYTES:
             return len(self._queue)
         items = enumerate(self._queue.copy(), 1)

@@ -56,7 +56,7 @@ class PendingRows:
         versions = np.repeat(revisions, sizes)[live]
         np.maximum.at(self._versions, slots, versions)
         newest = versions == self._versions[slots]
-        # Entries that are left with one slot are equal, so either may win.
+        # If two of these have one slot they are equal, so it does not matter which is kept.
         chosen, slots = live[newest], slots[newest]
         places = self._reserve(slots)
         words = self._words[places] = words.take(chosen, axis=0)

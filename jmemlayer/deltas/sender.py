@@ -60,9 +60,10 @@ class Sender:
         self._appender.start()
 
     def mark(self) -> tuple[Position, bool]:
-        """Where the state last observed stands, and whether it has changes beyond that.
+        """Where a snapshot of the last observed state belongs in the log.
 
-        No message up to there is fresher than that state, and none after it is staler.
+        Returns the position of the last message, and whether that state has changes that are not
+        yet cut. Messages up to that position are no newer than the state, and later ones no older.
         """
         with self._cutting:
             self.capture.coalesce()

@@ -148,12 +148,13 @@ class HashEmbedding(TableLayer):
         lists = Lists.of(ids.shape, mask, weights, offsets, pooling)
         frozen = self.deterministic if deterministic is None else deterministic
         purpose = "frozen" if frozen else self.purpose
-        # A step that only writes uses initial rows too, so that either caches a pool item alike.
+        # A step with no loss gives new IDs their initial rows too. Otherwise the two kinds of step
+        # would cache different rows for the same pool item.
         training = purpose == "gradient" or (purpose == "write" and not self.spec.frozen)
         rows, slots, sums = self._look_up(ids, lists, training)
         sum_zeros = None
         if purpose == "gradient":
-            # The gradient of the zeros that come back is the gradient of what was recorded.
+            # Recording returns zeros. Once they are added to the rows, they have the same gradient.
             batch = batches.make_batch(self.spec, ids, rows, mask=lists.mask, feature=feature)
             batch = batch._replace(slots=slots)
             if sums is not None and sums.size and self.spec.on_one_cpu:

@@ -182,11 +182,12 @@ class MemoryLayer(TableLayer):
         self._record(batches.flatten(batch))
 
     def _after_write(self, batch: batches.Batch) -> Lookup:
-        """Each entry as if it were its ID's only occurrence, and had found a slot."""
+        """What a read would return after this write, if no ID were repeated or refused."""
         ids = Int64(batch.keys)
         rows = lax.stop_gradient(batch.values["rows"]).astype(self.spec.read_dtype)
         if self.spec.is_int8:
-            rows = jnp.where(jnp.isfinite(rows), round_trip(rows), rows)  # Hides no overflow.
+            # Rounding would hide a NaN from the loss, so it is passed on.
+            rows = jnp.where(jnp.isfinite(rows), round_trip(rows), rows)
         if isinstance(self.rule, L2):
             slots = self.table.locate(ids)
             stored = self.table.take(slots) | {"keys": ids.words}

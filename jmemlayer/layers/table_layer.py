@@ -43,7 +43,7 @@ class Scope:
     """One forward pass. Under "gradient" and "write" layers record writes; under "serve", reads."""
 
     purpose: Literal["gradient", "write", "serve"]
-    recorded: int = 0
+    recorded: int = 0  # Counted here too, to notice records that a transform has dropped.
 
 
 @jax.tree_util.register_dataclass
@@ -64,11 +64,12 @@ class Ledger:
 class Change(NamedTuple):
     """What a commit or a deletion did to a table."""
 
-    slots: Array  # Those that changed, among entries of -1.
+    slots: Array  # The slots that changed. The other entries are -1.
     counters_before: Array
 
 
-# Set by `deltas.collect`. It returns whether it took the change, which `on_change` otherwise gets.
+# `deltas.collect` sets this to a function that takes a layer's change. If that returns False, the
+# change goes to the layer's `on_change` instead.
 collector: contextvars.ContextVar[Callable[[TableLayer, Change], bool]] = contextvars.ContextVar(
     "collector", default=lambda layer, change: False
 )

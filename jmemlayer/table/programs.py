@@ -65,7 +65,7 @@ def pool(
     extras: Columns,
     missing: Callable[..., Array] | None,
 ) -> Array:
-    """The kernel of that name, on a table that is not sharded."""
+    """Runs the `pool` kernel on a table that is not sharded."""
     extras = extras | ({"scales": arrays["scales"]} if spec.is_int8 else {})
     operands = lax.stop_gradient((arrays["rows"], slots, offsets, extras))
     return kernels.Kernels(spec.implementation).pool(*operands, missing)
@@ -106,14 +106,14 @@ def _update(
         # Gradients add up in float32. Anything else must be finite in the dtype of a read.
         rows = batch.values["rows"].astype(jnp.float32 if rule.takes_gradients else spec.read_dtype)
         finite, nonzero = _inspect(spec, batch, rows)
-        # A lookup that the loss does not depend on, such as a pool item's, is no use of its ID.
+        # A lookup with a gradient of zero, such as a pool item's, does not count as using its ID.
         given = nonzero if rule.takes_gradients else batch.mask
         live = given if batch.spoiled is None else given & ~batch.spoiled
         request = _request(spec, batch, finite, now, counters[WRITES])
         values = batch.values | {"rows": rows}
         if spec.is_int8:  # Before routing, so that only the codes cross the network.
             values = quantize_columns(values)
-        # Entries that move from another table displace nothing.
+        # Only `resize` and imports bring their own stamps, and their entries must evict nothing.
         policy = spec if batch.stamps is None else dataclasses.replace(spec, eviction=None)
         columns, (grant, changed, set_aside) = updates.update(
             policy, columns, request, values, batch.shares, live, rule, now, counters[WRITES]
@@ -153,7 +153,7 @@ def _delete(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> tuple
 
 
 def _put(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> Columns:
-    """Here the batch has a slot in place of each key."""
+    """`Table.put`. Its batch has a slot in place of each key."""
 
     def run(columns: Columns, counters: Array, batch: Batch) -> tuple[Any, ...]:
         slots = batch.keys[:, 0]
@@ -167,7 +167,7 @@ def _put(spec: TableSpec, arrays: Columns, batch: Batch, reads: Any) -> Columns:
     return _change(spec, run, arrays, batch, reads)[0]
 
 
-# By whether the arrays are donated.
+# Each has two programs: index it with whether the table's arrays are donated.
 UPDATE = {d: _jit(_update, static_argnums=(0, 5), donate_argnums=[1] * d) for d in (False, True)}
 PUT = {d: _jit(_put, donate_argnums=[1] * d) for d in (False, True)}
 DELETE = {d: _jit(_delete, donate_argnums=[1] * d) for d in (False, True)}

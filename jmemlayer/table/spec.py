@@ -62,7 +62,7 @@ class Placement:
 
 @dataclasses.dataclass(frozen=True)
 class TableSpec:
-    """The static half of a `Table`."""
+    """A table's shape and options: all of it but the arrays."""
 
     geometry: Geometry
     dim: int
@@ -70,8 +70,8 @@ class TableSpec:
     num_features: int
     eviction: Eviction
     admission: float = 1.0
-    shares_home: bool = False
-    state: tuple[Column, ...] = ()  # An optimizer's.
+    shares_home: bool = False  # An ID with no slot uses the row in its home slot.
+    state: tuple[Column, ...] = ()  # The columns that hold an optimizer's state.
     implementation: kernels.Implementation = "xla"
     placement: Placement | None = None
     frozen: bool = False  # A read-only int8 table, with nothing that only writing needs.
@@ -111,7 +111,7 @@ class TableSpec:
 
     @property
     def on_one_cpu(self) -> bool:
-        """Whether the number of operations, and not their size, decides what a small call costs."""
+        """Whether the table is whole on a CPU, for which some operations have a faster form."""
         return self.placement is None and self.likely_implementation == "numba"
 
     @property

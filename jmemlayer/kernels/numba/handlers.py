@@ -32,7 +32,7 @@ from jmemlayer.kernels.xla import EMPTY_TAG
 
 AHEAD = 32  # Entries between a prefetch and its use.
 _AHEAD_BYTES = 8192  # The same for wide rows, which would otherwise flush the first-level cache.
-_UNCACHED_BYTES = 2**25  # A larger column gains nothing from having its new rows in the cache.
+_UNCACHED_BYTES = 2**25  # Rows go into a larger column without passing through the cache.
 # A block's tags are scanned first, which gives its keys time to arrive from memory.
 _PROBES_PER_BLOCK = 256
 
