@@ -38,8 +38,9 @@ class Ranker(Model):
         self.context = Screen(encoding.context, labelled)
         self.always_on = Screen(encoding.always_on, labelled)
         self._texts = texts_among(encoding.features)
-        # An ID's row holds logits and then a vector, and each part has a volume. A user's vector is
-        # turned down only if another can replace it, since no taste can be learned without one.
+        # An ID's row holds logits and then a vector. Each part has a volume, a learned factor that
+        # scales it down while it is mostly noise. A user's vector has one only if a vector column
+        # can replace it, since otherwise no taste could be learned.
         self.user_id, self.item_id = Volume((2,)), Volume((2,))
         self._parts = len(encoding.labels), dim
         of_users = *encoding.context, *schema.user_features
@@ -65,7 +66,10 @@ class Ranker(Model):
         return self.head.search_queries(self._user(user))
 
     def loss(self, user: Side, item: Side, labels: Array, key: Array) -> tuple[Array, Array]:
-        """The log loss, plus the loss for misses. It also gives the screens their evidence."""
+        """The log loss, plus the loss for misses.
+
+        It also shows each `Screen` the errors, from which that learns which columns matter.
+        """
         added, rows = self._signals(user, item)
         of_user, of_item = self._user(user), self._item(item)
         logits = self.head(of_user, of_item._replace(cached=rows)) + added

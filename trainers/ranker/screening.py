@@ -20,8 +20,9 @@ from jmemlayer.trainers import OPTIONAL, Feature, Tokens
 from jmemlayer.trainers.ranker.damping import damped
 
 _FEW = 4  # This many columns do too little harm to be worth screening.
-_CELLS = 2048  # The sums of a column share this many cells, by their hash.
-_SUSPECTED, _PROVEN = 3.5, 5.5  # In standard deviations. Between them, a column is let in by part.
+_CELLS = 2048  # Errors are summed for each value of a column, hashed into this many cells.
+# A column's weight rises from 0 to 1 between these, in standard deviations of its evidence.
+_SUSPECTED, _PROVEN = 3.5, 5.5
 _MEMORY = 2**20  # Evidence fades over about this many events.
 
 
@@ -41,10 +42,10 @@ class Screen(nnx.Module):
         count = int(simple.sum())
         self._screened = tuple(np.flatnonzero(simple).tolist()) if active and count > _FEW else ()
         if self._screened:
-            # The more columns there are, the less they weigh in all until they are let in.
-            doubt = (1 - (_FEW / count) ** 1.5) * simple
+            # A column starts with a small weight, which is smaller the more columns there are.
+            doubt = (1 - (_FEW / count) ** 2) * simple
             self.doubt = nnx.BatchStat(jnp.asarray(doubt, jnp.float32), tag=OPTIONAL)
-            # [alone or paired, column, cell, errors or their squares]. See `observe`.
+            # The axes are: alone or paired with the other ID; column; cell; errors or squares.
             cells = jnp.zeros((2, 2 + count, _CELLS, 2), jnp.float32)
             self.sums = nnx.BatchStat(cells, tag=OPTIONAL)
 

@@ -40,7 +40,7 @@ class Tower(nnx.Module):
 def _sum(
     embedding: jml.HashEmbedding, columns: Sequence[Tokens], factors: Array | None = None
 ) -> Array:
-    """Adds up the rows of all the columns' tokens. With a factor for each, it trains nothing."""
+    """Adds up all tokens' rows. Given `factors`, it scales each column and trains nothing."""
     ids = jml.concatenate([column["ids"] for column in columns], axis=1)
     weights = jnp.hstack([column["weights"] for column in columns])
     if factors is None:
