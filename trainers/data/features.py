@@ -77,7 +77,7 @@ def fit_feature(
     feature = Feature(name, kind, fold_case=bool(fold_case), split_at_spaces=bool(spaced))
 
     if kind == "list":
-        return _fit_list(feature, parts, early, bool(declared), place)
+        return _fit_list(feature, some, parts, early, bool(declared), place)
     if kind != "category":
         return dataclasses.replace(feature, edges=_OPEN_EDGES if early else _edges(numbers)), []
     if not declared and len(text := text.unique()) > BINS and cells.matches(text, _QUANTITY).all():
@@ -169,10 +169,17 @@ def _fit_text(name: str, text: pa.Array, early: bool) -> Feature:
 
 
 def _fit_list(
-    feature: Feature, parts: Iterable[pa.Array], early: bool, declared: bool, place: str
+    feature: Feature,
+    sample: pa.Array,
+    parts: Iterable[pa.Array],
+    early: bool,
+    declared: bool,
+    place: str,
 ) -> tuple[Feature, list[str]]:
     counts = sum((count_lengths(feature, part) for part in parts), count_lengths(feature, []))
-    length = list_length(counts, keep_outliers=declared or counts.sum() < _TELLING_LISTS)
+    keep_outliers = declared or len(sample) < _TELLING_LISTS
+    # `parts` may give each distinct cell once, and a list that many rows have is no outlier.
+    length = max(list_length(c, keep_outliers) for c in (counts, count_lengths(feature, sample)))
     if early:
         length = with_room(length)
     notes = []

@@ -125,6 +125,12 @@ def test_lists_are_whole_but_for_lone_outliers(lengths, declared, kept):
     assert (f"only the first {kept:,} members" in notes) == (kept < lengths[-1])
 
 
+def test_a_long_list_that_many_events_repeat_is_no_outlier():
+    short = [f"1|{i}" for i in range(500)]
+    parts = [pa.array([*short, *histories(300)])]
+    assert fit_feature("x", short + histories(300) * 9, parts, FILE, None)[0].length == 300
+
+
 def test_an_earlier_feature_keeps_its_rules_and_may_grow():
     fitted, _ = fit(histories(3, 40), "tags")
     stored = {"name": "tags", "kind": "list", "edges": []}
