@@ -28,7 +28,7 @@ from jmemlayer.serving.id_rules import hash_text, parse_ids, required_ids, user_
 
 FORMAT_VERSION = 2
 MAX_LIST_LENGTH = 1024
-_REQUEST_ROWS = 8192  # A longer column is no request, and is not worth remembering.
+_REQUEST_ROWS = 8192  # Only columns up to this long use the memo. Longer ones come from files.
 _LARGEST_ELEMENT = 100  # Of a scaled vector, so that one damaged row cannot derail training.
 
 Kind = Literal["category", "number", "integer", "list", "text", "vector"]

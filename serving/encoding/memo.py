@@ -88,7 +88,7 @@ class Memo:
         return known
 
     def _as_cell(self, piece: str) -> str:
-        """A cell in which `piece` is read as it would be in its own."""
+        """Builds a cell around `piece` that gives it the same token as its real cell would."""
         if not self._separators:
             return piece
         if piece == _EDGE:

@@ -156,7 +156,7 @@ class Catalogue:
         return self._changes[0, start:stop], self._changes[1, start:stop]
 
     def count_tokens(self, feature: Feature, until: int = NEVER) -> int:
-        """The number of a feature's distinct tokens, in the records whose times are `until`."""
+        """The number of a feature's distinct tokens, in the records up to the time `until`."""
         number, past = self._number(feature), self._past
         tokens = (
             self._last[number].tokens(np.flatnonzero(self._arrays["since"][: len(self)] <= until)),
@@ -172,7 +172,7 @@ class Catalogue:
         if not records:
             return np.zeros(0, np.int64)
         known, rows = len(self), self._add_rows(records["keys"])
-        if "arrival" not in records:  # It only gives the rows their order.
+        if "arrival" not in records:  # Bare keys get a row each, and nothing else is stored.
             return np.arange(known, len(self))
         return self._take(rows, self._times_of(rows, records["arrival"]), records)
 
@@ -347,7 +347,7 @@ def tower_columns(features: Sequence[Feature], tokens: Tokens) -> dict[str, Toke
 
 
 def record_name(key: int, time: int) -> str:
-    """What tells a record from all others, as a key for JSON."""
+    """Returns a text key that is unique to the record with this ID and time."""
     return str(key) if time == ALWAYS else f"{key}@{time}"
 
 

@@ -18,12 +18,12 @@ from jmemlayer.trainers.errors import InputError
 
 SAMPLE_ROWS = 100_000
 BINS = 32
-TELLING_CELLS = 1000  # With fewer than these, a followed column may yet prove to be anything.
+TELLING_CELLS = 1000  # The cells needed to decide a followed column's kind for good.
 TELLING_VECTORS = 32  # The mean of fewer than these is too noisy to subtract.
 MAX_WORDS = 128
 _MIN_WORDS, _EARLY_WORDS, _EARLY_MEMBERS = 8, 32, 16
 _ALWAYS_WHOLE = 64  # No list this short is taken for an outlier.
-_TELLING_LISTS = 100  # Among fewer than these, none is.
+_TELLING_LISTS = 100  # With fewer lists than these, none is taken for an outlier.
 _FITTED_ELEMENTS = 2**21  # Of the vectors that a mean is taken from.
 _QUANTITY = r"^(-?\p{Sc}\pZ?-?[0-9][0-9.,]*|-?[0-9][0-9.,]*(\pZ?[%\p{Sc}]|\pZ\pL{1,5}))$"
 _WHERE = "under [columns] in a --config file"

@@ -117,7 +117,7 @@ def ignores_case(name: str, values: pa.Array, is_list: bool) -> bool:
     like_ids = _share(cells.matches(spread(distinct, _TEXT_CELLS), _LIKE_AN_ID)) > 0.9
     if like_ids and (is_list or len(distinct) > FEW_VALUES):
         return merged > 0.2  # A few IDs may differ only in case by chance.
-    # A list may name items, and must then match their IDs, so it takes evidence to fold one.
+    # A list may name items, so its case is ignored only if the data shows several spellings.
     return merged > 0 or not is_list
 
 

@@ -104,7 +104,7 @@ class Listing:
 
     def _sample(self, name: str, places: np.ndarray) -> pa.Array:
         size = sum(records[name].nbytes for records in self._records)
-        # It must not look like the few cells of a source that has only begun.
+        # Wide cells are thinned, but not so far that a followed column's kind stays provisional.
         stride = min(size // _SAMPLE_BYTES, len(places) // (4 * TELLING_CELLS))
         places = places[:: max(sample_stride(len(places)), stride)]
         return joined_cells(list(self._cells(name, places))).take(np.argsort(np.argsort(places)))

@@ -37,9 +37,10 @@ class PastRecords:
     def add(
         self, rows: np.ndarray, times: np.ndarray, records: Arrays, picked: np.ndarray
     ) -> np.ndarray:
-        """Takes the `picked` records, which are distinct and in order. Returns which are news.
+        """Takes the `picked` records, which are distinct and in order.
 
-        One with the row and the time of a known record replaces it.
+        One with the row and the time of a known record replaces it. Returns which of them differ
+        from what was stored.
         """
         keys = in_order(rows, times)
         places = np.searchsorted(self._keys, keys)
