@@ -109,7 +109,7 @@ class Batcher:
         log_events: int | None = None,
         pooled: bool = True,
         share: Share = Share(),  # noqa: B008 - it is immutable
-        settings: Settings = Settings(),  # noqa: B008 - so is this
+        settings: Settings = Settings(),  # noqa: B008 - it is immutable
     ) -> None:
         self.schema, self.items, self.users = schema, items, users
         self.batch_size, self._share, self._pooled = batch_size, share, pooled

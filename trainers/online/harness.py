@@ -260,7 +260,8 @@ class Harness:
         # A sampled item goes through the tower too, or only positives would train it.
         cached = self.cache(model, "item", candidates.items, len(exists), write=False)
         inputs = {encoding.item: ids, **candidates.always_on}
-        if len(candidates.always_on) < len(encoding.always_on):  # The rest came with past events.
+        if len(candidates.always_on) < len(encoding.always_on):
+            # The catalogue lacks some always-on columns, so use what past events said of them.
             inputs = self._candidates(ids, model.item_index.read(ids).features) | inputs
 
         def repeated(tree: Any) -> Any:

@@ -65,7 +65,7 @@ class Loop:
     def turn(self) -> Steps | None:
         """Takes the next arrivals, and starts the steps that they call for, if any."""
         steps = self._next_steps()  # Meanwhile, the device runs the last ones.
-        outputs = None if self.clock.live else self._wait()  # A live turn ends by settling.
+        outputs = None if self.clock.live else self._wait()  # A live run waits below instead.
         if steps:
             self._start(steps)
         self._count(outputs)

@@ -15,12 +15,15 @@ from jmemlayer.serving.encoding.features import Tokens
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.schema import Schema
 
-# In seconds: ten minutes, two hours, a day, two weeks, and forever.
 HALF_LIVES = (600, 7200, 86_400, 14 * 86_400, math.inf)
+"""The seconds in which an `Activity`'s counts halve: ten minutes, up to two weeks, and never."""
 
-# Marks a variable that older checkpoints may lack, as in `nnx.Param(value, tag=OPTIONAL)`. A run
-# that resumes from one of those has zeros in it.
 OPTIONAL = "optional"
+"""Marks a variable that older checkpoints may lack, as in `nnx.Param(value, tag=OPTIONAL)`.
+
+A run that resumes from one of those has zeros in it.
+"""
+
 _HASHING_TRICK: dict[str, Any] = {"fallback": "home", "max_probe": 1, "eviction": None}
 
 

@@ -16,7 +16,7 @@ from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.times import ALWAYS
 
 _RECENT_ITEMS = 512
-_RECENT_SHARE = 0.8  # Of the draws. The rest are even over all the items that exist.
+_RECENT_SHARE = 0.8  # Of the draws. The rest are uniform over all the items that exist.
 _FLATNESS = 4.0  # The item at a rank of recency is drawn in proportion to 1 / (rank + this).
 
 
@@ -91,7 +91,7 @@ class NegativeSampler:
         self._coming, self._due = self._coming[kept], self._due[kept]
 
     def _forget_retired(self, now: int) -> None:
-        """Or in a feed whose items are short-lived, nearly every even draw would be wasted."""
+        """Otherwise, where items are short-lived, most uniform draws would hit a retired one."""
         keys = self._known.keys
         kept = ~self._items.has_retired(self._items.rows_of(keys), now)
         if not kept.all():

@@ -36,7 +36,7 @@ type Recall = Callable[[Mapping[Role, np.ndarray]], Mapping[Role, np.ndarray]]
 
 @dataclasses.dataclass(frozen=True)
 class Happenings:
-    """What the steps of one call add to the records.
+    """The events and pool items of one call to the device, as far as they change the records.
 
     Attributes:
         schema, items: Of the data.

@@ -146,7 +146,7 @@ class Trainer:
 
     @property
     def state(self) -> TrainState:
-        """It is held as a flat list, since taking the tree apart costs more than a small step."""
+        """The model and optimizer. They are held flat, since flattening costs as much as a step."""
         return self._structure.unflatten(self._leaves)
 
     @state.setter

@@ -21,7 +21,7 @@ _COLUMNS = ("position", "priority", "logits", "found")
 
 
 class Circumstances(NamedTuple):
-    """What else, beside the model, went into the scores of some events. It cannot be redone."""
+    """The inputs of some events' scores that cannot be recomputed, so the gate stores them."""
 
     item_records: np.ndarray  # int64[n, width]: the activity, as it stood at each event
     user_records: np.ndarray
