@@ -11,7 +11,6 @@ from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.labels import parse_labels
 
 _START_MS = 1_700_000_000_000
-_SPAN_MS = 7 * 24 * 3600 * 1000
 _TOPICS = 12
 _FACTORS = 4
 _CHUNK = 500_000
@@ -26,10 +25,11 @@ class Feed:
     items: int = 2_000
     authors: int = 100
     seed: int = 0
+    hours: float = 7 * 24  # From the first event to the last.
 
     def write(self, folder: Path) -> Data:
-        """Writes `events.parquet` and `items.parquet`, and says how to train on them."""
-        rng = np.random.default_rng(self.seed)
+        """Writes `events.parquet` and `items.parquet` in `folder`, and says how to read them."""
+        rng, span_ms = np.random.default_rng(self.seed), self.hours * 3_600_000
         author = rng.integers(self.authors, size=self.items)
         topic = rng.integers(_TOPICS, size=self.items)
         seconds = rng.lognormal(3, 0.7, self.items).round(1)
@@ -46,9 +46,8 @@ class Feed:
             size = len(now)
             user = (self.users * rng.random(size) ** 2).astype(np.int64)
             arrived = np.searchsorted(arrival, now, side="right")
-            item = (
-                arrived - 1 - (arrived * rng.random(size) ** 2).astype(np.int64)
-            )  # New ones lead.
+            # The newer an item is, the more often it is shown.
+            item = arrived - 1 - (arrived * rng.random(size) ** 2).astype(np.int64)
             drift = 0.5 * now[:, None]
             taste = (1 - drift) * first_taste[user] + drift * last_taste[user]
             phone = rng.random(size) < 0.7
@@ -56,7 +55,7 @@ class Feed:
             click = rng.logistic(size=size) < logit + 0.5 * phone - 1
             return pa.table(
                 {
-                    "time_ms": _START_MS + (now * _SPAN_MS).astype(np.int64),
+                    "time_ms": _START_MS + (now * span_ms).astype(np.int64),
                     "user_id": user,
                     "item_id": item,
                     "device": pa.array(["desktop", "phone"]).take(phone.astype(np.int8)),
@@ -81,7 +80,7 @@ class Feed:
             "author_id": author,
             "topic": topic,
             "seconds": seconds,
-            "published_ms": _START_MS + (arrival * _SPAN_MS).astype(np.int64),
+            "published_ms": _START_MS + (arrival * span_ms).astype(np.int64),
         }
         pq.write_table(pa.table(items), data.items)
         first = draw(0)

@@ -1,59 +1,68 @@
-"""Trains on a synthetic feed, publishes, scores, compares systems, then goes live."""
+"""Trains and serves a synthetic feed live, and meanwhile compares the systems on it."""
 
 import dataclasses
+import shutil
 import tempfile
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import pyarrow.parquet as pq
+import jax
 
-from jmemlayer import serving
 from jmemlayer.trainers.config import Settings
-from jmemlayer.trainers.demo.arrivals import run_live_demo
+from jmemlayer.trainers.demo.arrivals import FEED, run_live_demo
 from jmemlayer.trainers.replay import compare
-from jmemlayer.trainers.synthetic import Feed
-from jmemlayer.trainers.train import Progress, Result, quiet, train
+from jmemlayer.trainers.train import Progress, Result, quiet
 
-_SHOWN = 3
+_SETTINGS = Settings(capacity=4096, embedding_capacity=8192)
+_QUICK_COMPILING = "jax_disable_most_optimizations"
 
 
 @dataclasses.dataclass(frozen=True)
 class Demo:
-    feed: Feed
     result: Result
     candidates: list[dict[str, Any]]  # One request's items, with `found` and a score a label.
-    arrivals: list[dict[str, Any]]  # What `run_live_demo` returns.
+    arrivals: list[dict[str, Any]]  # New items, each as a miss and then as a hit.
     comparison: compare.Comparison
     report: Path
 
 
 def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
     """Keeps the run in `out`, if given. Otherwise only the report is kept, in a new folder."""
-    feed, reports = Feed(), out or Path(tempfile.mkdtemp(prefix="jmemlayer-report-"))
-    with tempfile.TemporaryDirectory(prefix="jmemlayer-demo-") as folder:
-        data = feed.write(Path(folder))
-        out = out or Path(folder) / "run"
-        result = train(data, Settings(), out, progress, devices=1)
-        predictor = serving.Predictor.load(out)
-        known = (
-            pq.read_table(Path(folder) / "items.parquet").slice(feed.items // 2, _SHOWN).to_pydict()
+    leaving, optimizations = threading.Event(), jax.config.values[_QUICK_COMPILING]
+
+    def unless_leaving(*_: Any) -> None:
+        if leaving.is_set():
+            raise CancelledError
+
+    # Most of the time goes in compiling programs that then run for a second or two.
+    with (
+        tempfile.TemporaryDirectory(prefix="jmemlayer-demo-") as name,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        folder = Path(name)
+        data, compared = FEED.write(folder), folder / "compared"
+        jax.config.update(_QUICK_COMPILING, True)
+        try:
+            comparing = pool.submit(
+                compare.compare,
+                data,
+                _SETTINGS,
+                compared,
+                unless_leaving,
+                title="a synthetic feed",
+                timed=False,
+            )
+            run = out or folder / "run"
+            result, served = run_live_demo(data, _SETTINGS, run, progress, after=comparing)
+        finally:
+            leaving.set()
+            jax.config.update(_QUICK_COMPILING, optimizations)
+        comparison, reports = (
+            comparing.result(),
+            out or tempfile.mkdtemp(prefix="jmemlayer-report-"),
         )
-        # Each known item is followed by a brand-new one from the same author.
-        items = [i for n, item in enumerate(known["item_id"]) for i in (item, feed.items + n)]
-        authors = [author for author in known["author_id"] for _ in range(2)]
-        request = {"user_id": [0], "device": ["phone"], "item_id": items, "author_id": authors}
-        assert predictor.encoding is not None
-        outputs = predictor.predict(predictor.encoding.encode(request))
-        progress("Comparing with a conventional cache", 0, 1)
-        comparison = compare.compare(data, Settings(), reports, title="a synthetic feed")
-        progress("Training and serving live", 0, 1)
-        (live := Path(folder) / "live").mkdir()
-        arrivals = run_live_demo(live)
-    candidates = [
-        {"item_id": item, "author_id": author, "found": bool(found)}
-        | dict(zip(predictor.encoding.labels, scores.tolist(), strict=True))
-        for item, author, found, scores in zip(
-            items, authors, outputs["found"], outputs["scores"], strict=True
-        )
-    ]
-    return Demo(feed, result, candidates, arrivals, comparison, reports / compare.REPORT)
+        for file in compared.iterdir():
+            shutil.copy(file, reports)
+    return Demo(result, *served, comparison, Path(reports) / compare.REPORT)

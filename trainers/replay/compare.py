@@ -42,26 +42,34 @@ def compare(
     delays: Delays = Delays(),  # noqa: B008 - it is immutable
     ablations: bool = False,
     title: str | None = None,
+    timed: bool = True,
 ) -> Comparison:
     """Replays a finished log through each system, and reports what the memory layer gains.
 
     Args:
-        data, settings: As for `train`.
-        out: The folder to which the two files are added. After an error, neither is.
+        data: The sources, and the role of each column. Without labels, the systems are judged by
+            what they recommend.
+        settings: The model's and the trainer's, as for `train`.
+        out: The folder to which `compare.json` and `report.html` are added. After an error,
+            neither is.
         progress: Is told of each stage.
         model: Your subclass of `Model`. By default, the reference ranker.
         delays: How long each system takes to get a change to its predictor.
         ablations: Also runs the memory layer with one part changed at a time.
         title: What the report calls the log. By default, its file's name.
+        timed: Estimates each system's compute from this process's CPU time. Turn it off if other
+            threads are busy.
+
+    Returns:
+        The records of `compare.json`, and any notes for the user.
     """
     if data.follow:
         raise InputError("compare replays a finished log, so it cannot follow one")
     model = chosen(model)
     with _staging(paths.local(out)) as scratch:
         experiment = prepare(data, settings, model, delays, scratch, progress)
-        outcomes = run_systems(
-            experiment, MAIN + ABLATIONS if ablations else MAIN, scratch, progress
-        )
+        systems = MAIN + ABLATIONS if ablations else MAIN
+        outcomes = run_systems(experiment, systems, scratch, progress, timed)
         progress("Reporting", 0, 1)
         records, notes = (
             make_records(run.evaluated(experiment), outcomes, delays),
@@ -92,7 +100,11 @@ def prepare(
 
 
 def run_systems(
-    experiment: Experiment, systems: Sequence[System], scratch: Path, progress: Progress = quiet
+    experiment: Experiment,
+    systems: Sequence[System],
+    scratch: Path,
+    progress: Progress = quiet,
+    timed: bool = False,
 ) -> dict[System, Outcome]:
     """Trains once for each way of training among the `systems`."""
     trainings = list(dict.fromkeys(system.training for system in systems))
@@ -102,10 +114,9 @@ def run_systems(
 
     on_events(0)
     outcomes: dict[System, Outcome] = {}
-    for index, training in enumerate(trainings):
+    for training in trainings:
         sharing = [system for system in systems if system.training == training]
-        artifact = scratch / f"artifact{index}"
-        outcomes |= run.replay(experiment, sharing, artifact, on_events)
+        outcomes |= run.replay(experiment, sharing, scratch, on_events, timed)
     return {system: outcomes[system] for system in systems}
 
 
@@ -132,10 +143,12 @@ def _notes(experiment: Experiment) -> Iterator[str]:
     yield from log.dataset.notes
     yield from Harness(experiment.model, log.dataset.schema, settings).notes
     if settings.capacity and settings.capacity < len(log.keys):
-        yield (
-            f"--capacity {settings.capacity} cannot hold all {len(log.keys):,} items, while"
-            " the conventional cache has no limit."
+        effect = (
+            "and every system recommends only the items that fit"
+            if log.dataset.schema.positives_only
+            else "while the conventional cache has no limit"
         )
+        yield f"--capacity {settings.capacity} cannot hold all {len(log.keys):,} items, {effect}."
     if log.age_since != "arrival":
         yield (
             "Without --item-time, every item of --items exists from the start, and any other from"

@@ -25,11 +25,10 @@ from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner
 from jmemlayer.trainers.replay.outcomes import Cost
-from jmemlayer.trainers.replay.requests import PAGE, Pairs, Request
-from jmemlayer.trainers.replay.servers import PendingList, Scored, Server
-from jmemlayer.trainers.replay.shortlists import Shortlister
+from jmemlayer.trainers.replay.requests import Pairs
+from jmemlayer.trainers.replay.servers import Direct, Inputs, Scored
 
-_BULK_ROWS = 4096
+_BULK_ROWS, _JOB_ROWS = 4096, 32  # For one call to the tower.
 
 
 class _Entries(NamedTuple):
@@ -41,7 +40,17 @@ class _Entries(NamedTuple):
     features_of: np.ndarray  # The time of the record that the tower was given.
 
 
-class Rebuilt(Server):
+class _Gathered(NamedTuple):
+    tower: list[Array]  # The variables of the rebuild's checkpoint.
+    item_tokens: Tokens
+    user_tokens: Tokens | None
+    new_rows: np.ndarray  # Those that the job for new items computed.
+    in_rebuild: np.ndarray
+    found: np.ndarray
+    fixed_logits: np.ndarray
+
+
+class Rebuilt(Direct):
     """Serves what the conventional cache would hold.
 
     A rebuild's rows are never all needed. So this keeps a copy of the item tower for each
@@ -50,8 +59,8 @@ class Rebuilt(Server):
 
     scores_misses = False
 
-    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
-        super().__init__(learner, shortlister, delays)
+    def __init__(self, learner: Learner, delays: Delays) -> None:
+        super().__init__(learner, delays)
         log, self._step_times = self.log, learner.experiment.schedule.step_times
         self._interval = microseconds(delays.rebuild_interval)
         self._job_interval = microseconds(delays.new_item_interval)
@@ -73,7 +82,7 @@ class Rebuilt(Server):
         self._tower_variables = self._find_tower_variables()
         self._copy_tower = learner.compiled(self._tower_of)
         self._run_tower = learner.compiled(self._cached_rows)
-        self._score = learner.compiled(self._score_cached)
+        self._records_change = len(log.dataset.items.changes()[0]) > 0
 
     def advance(self, now: int) -> None:
         steps = self.learner.steps
@@ -83,35 +92,42 @@ class Rebuilt(Server):
             self._towers[steps] = self._copy_tower()
         # These rows are served only once the job has added their items.
         done = int(self._new_checkpoints.searchsorted(steps, side="right"))
-        for start in range(self._computed, done, PAGE):
-            items = self._new[start : min(start + PAGE, done)]
-            padded = np.resize(items, PAGE)
+        for start in range(self._computed, done, _JOB_ROWS):
+            items = self._new[start : min(start + _JOB_ROWS, done)]
+            padded = np.resize(items, _JOB_ROWS)
             tokens = self.log.item_tokens(padded, self._added(self.log.arrival[padded]))
             self._new_rows[items] = np.asarray(self._run_tower(tokens))[: len(items)]
         self._computed = done
 
-    def score(self, pairs: Pairs) -> Scored:
-        entries = self._entries(pairs.items, pairs.times)
-        tokens = self.log.item_tokens(pairs.items, entries.features_of)
-        fixed = self._fixed_logits(pairs.times)
-        new_rows = self._new_rows[pairs.items]
-        sources = self._towers[self._rebuild], tokens, new_rows, entries.in_rebuild
-        return self._score(pairs.inputs, pairs.user_tokens, sources, entries.found, fixed)
+    def gather(self, pairs: Pairs) -> _Gathered:
+        entries, tokens = self._entries(pairs.items, pairs.times), pairs.item_tokens
+        if self._records_change:
+            tokens = self.log.item_tokens(pairs.items, entries.features_of)
+        return _Gathered(
+            self._towers[self._rebuild],
+            tokens,
+            pairs.user_tokens,
+            self._new_rows[pairs.items],
+            entries.in_rebuild,
+            entries.found,
+            self._fixed_logits(pairs.times),
+        )
 
-    def recommend(self, request: Request) -> PendingList:
-        times = np.array([request.time])
+    def traced(self, model: Model, inputs: Inputs, gathered: _Gathered) -> Scored:
+        rebuilt = self._cached_rows(self._with_tower(model, gathered.tower), gathered.item_tokens)
+        rows = jnp.where(gathered.in_rebuild[:, None], rebuilt, gathered.new_rows)
+        user_rows, found = self.user_rows(model, gathered.user_tokens), gathered.found[:, None]
+        with jml.as_served():
+            logits = self.harness.score_rows(model, inputs, rows, user_rows)
+        # Without a row, an item gets a fixed score, and is never recommended.
+        scores = jnp.where(found, jax.nn.sigmoid(logits), jnp.nan)
+        return Scored(jnp.where(found, logits, gathered.fixed_logits), scores, gathered.found)
+
+    def lacking(self, time: int) -> np.ndarray:
+        times = np.array([time])
         now = int(self.trainer_times(times)[0])
         recent = self._arrived_between(now - self._job_interval, now)
-        lacking = recent[~self._entries(recent, times).found]
-        if len(lacking):
-            request = request._replace(excluded=np.append(request.excluded, self.log.keys[lacking]))
-        pending, holds = super().recommend(request), request.wanted not in lacking
-
-        def wait() -> tuple[np.ndarray, bool]:
-            items, indexed = pending()
-            return items, indexed and holds
-
-        return wait
+        return recent[~self._entries(recent, times).found] if len(recent) else recent
 
     def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
         taken_at = self._entries(items, times).taken_at
@@ -196,22 +212,3 @@ class Rebuilt(Server):
 
     def _cached_rows(self, model: Model, tokens: Tokens) -> Array:
         return round_trip(self.harness.embed(model, "item", tokens))
-
-    def _score_cached(
-        self,
-        model: Model,
-        inputs: dict[str, Array],
-        users: Tokens | None,
-        sources: tuple[Sequence[Array], Tokens, Array, Array],
-        found: Array,
-        fixed: Array,
-    ) -> Scored:
-        tower, tokens, new_rows, in_rebuild = sources
-        rebuilt = self._cached_rows(self._with_tower(model, tower), tokens)
-        rows = jnp.where(in_rebuild[:, None], rebuilt, new_rows)
-        user_rows = self.user_rows(model, users)
-        with jml.as_served():
-            logits = self.harness.score_rows(model, inputs, rows, user_rows)
-        # Without a row, an item gets a fixed score, and is never recommended.
-        scores = jnp.where(found[:, None], jax.nn.sigmoid(logits), jnp.nan)
-        return Scored(jnp.where(found[:, None], logits, fixed), scores, found)

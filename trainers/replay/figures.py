@@ -69,8 +69,8 @@ def _record(
         ],
         "over_time": [span | part(kept) for span, kept in _time_spans(events.times)],
         "staleness": _staleness(outcome.staleness[found]),
-        "seconds": {"train": cost.train_seconds, "publish": cost.publish_seconds},
-        "tower_rows": {"train": cost.train_rows, "publish": cost.publish_rows},
+        "seconds": cost and {"train": cost.train_seconds, "publish": cost.publish_seconds},
+        "tower_rows": cost and {"train": cost.train_rows, "publish": cost.publish_rows},
     }
 
 

@@ -1,14 +1,12 @@
-"""One training run of a replay: the training loop, its state, and the deltas that it gives."""
+"""One training run of a replay: the training loop, and what it costs."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from jmemlayer import deltas, serving
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.online.batches import Batcher, Steps
@@ -23,9 +21,10 @@ from jmemlayer.trainers.replay.delays import Delays
 from jmemlayer.trainers.replay.log import ReplayLog
 from jmemlayer.trainers.replay.meter import Meter
 from jmemlayer.trainers.replay.outcomes import Cost
+from jmemlayer.trainers.replay.stream import Stream
 from jmemlayer.trainers.replay.systems import Training
 
-_REHEARSED_STEPS = 100
+_REHEARSED_STEPS = 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +44,11 @@ class Learner:
     Args:
         experiment: The log, the model and the schedule.
         training: How this run departs from the default one.
-        folder: A new folder, for `first_artifact`.
+        streaming: Whether it has a `stream` of deltas, without which it is not timed either.
     """
 
-    def __init__(self, experiment: Experiment, training: Training, folder: Path) -> None:
-        self.experiment, self._folder, log = experiment, folder, experiment.log
+    def __init__(self, experiment: Experiment, training: Training, streaming: bool) -> None:
+        self.experiment, log = experiment, experiment.log
         schema = log.dataset.schema
         if not training.always_on:
             encoding = dataclasses.replace(schema.encoding, always_on=())
@@ -58,28 +57,11 @@ class Learner:
             schema = dataclasses.replace(schema, capacities=log.warm_up_capacities)
         harness = Harness(experiment.model, schema, experiment.settings, None, training.variant)
         self.harness, self.trainer = harness, Trainer(harness, live=True)
-        model, encoding = self.trainer.model, schema.encoding
-        self._publisher = serving.Publisher(
-            model,
-            harness.published,
-            encoding.example(),
-            per_request=encoding.per_request,
-            retrieval=harness.retrieval,
-        )
-        self.trainer.streamed = tuple(self._publisher.manifest.tables)
-        self._capture = deltas.Capture(model, self.trainer.streamed)
+        self.stream = Stream(self.trainer) if streaming else None
         self._pooled = training.pool
         self.steps = 0  # Those with events.
         self.train_logits = np.zeros(log.events.labels.shape, np.float32)
         self.written = np.full((len(log.keys), 2), np.nan)  # When, and after how many steps.
-        self.subscribers: list[Callable[[deltas.Delta], None]] = []
-        self._observed_steps, self._changed = 0, False
-
-    @functools.cached_property
-    def first_artifact(self) -> Path:
-        """The untrained model, published. It must be asked for before `run`."""
-        self._publisher.write(self._folder, self._publisher.freeze(self.trainer.model))
-        return self._folder
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function(model, ...)` on the model as it is when called, without waiting for it."""
@@ -105,9 +87,9 @@ class Learner:
         def pause(now: int) -> None:
             self._stop_timing(meter)
             before(now)
-            if now >= half and meter.picks_turn():
+            if self.stream and now >= half and meter.picks_turn():
                 settle()
-                self.send()
+                self.stream.send()
                 meter.start()
 
         def keep(predicted: Predictions) -> None:
@@ -122,11 +104,8 @@ class Learner:
             for live in (False, True):
                 clock = EventClock(log.events, schedule, self.experiment.delays, pause, live)
                 for steps in self._turns(clock, batcher, keep):
-                    keys = steps.written
-                    self.written[log.keys.searchsorted(keys)] = (
-                        clock.now,
-                        self.steps - steps.with_events,
-                    )
+                    keys, earlier_steps = steps.written, self.steps - steps.with_events
+                    self.written[log.keys.searchsorted(keys)] = clock.now, earlier_steps
                     rows += len(keys) * (clock.now >= half)
             self._stop_timing(meter)
         return Cost(*meter.seconds(), rows, 0)
@@ -152,18 +131,15 @@ class Learner:
             self._stop_timing(meter)
             meter.start()
 
-        self.subscribers.clear()
-        self.send()
+        assert self.stream
+        self.stream.subscribers.clear()
+        self.stream.send()
         clock = EventClock(events, again, self.experiment.delays, pause, live=True)
         with meter.noticing_compilation():
             for _ in self._turns(clock, self._batcher(_Unindexed, pooled=False), lambda _: None):
                 pass
             self._stop_timing(meter)
         return Cost(*meter.seconds(len(wakes)), int((schedule.ends - starts)[wakes].sum()), 0)
-
-    def send(self) -> None:
-        """Hands the subscribers all that has changed."""
-        self._deliver(self._cut())
 
     def _batcher(self, kind: type[Batcher], pooled: bool) -> Batcher:
         log, settings = self.experiment.log, self.experiment.settings
@@ -185,35 +161,19 @@ class Learner:
         tally = Tally(self.harness.schema.encoding.labels)
         # With sampled negatives, a full-sized step is too slow to take for each event.
         brief = self.harness.schema.positives_only
-        loop = Loop(clock, batcher, self.trainer, tally, self._capture.add, on_events, brief=brief)
+        publish = self.stream.add if self.stream else lambda changes: None
+        loop = Loop(clock, batcher, self.trainer, tally, publish, on_events, brief=brief)
         while not loop.ended:
             if steps := loop.turn():
-                self.steps, self._changed = self.steps + steps.with_events, True
+                self.steps += steps.with_events
                 yield steps
 
     def _stop_timing(self, meter: Meter) -> None:
-        if meter.running:
+        if self.stream and meter.running:
             meter.split()
-            cut = self._cut()
+            cut = self.stream.cut()
             meter.stop()
-            self._deliver(cut)
-
-    def _cut(self) -> list[deltas.Delta]:
-        if not self._changed:
-            return []
-        if self._observed_steps < self.steps:
-            model = self.trainer.model
-            self._capture.observe(model, self._publisher.parameters(model))
-        cut = self._capture.cut()
-        if self._capture.broken:
-            raise RuntimeError(f"the replay lost track of the model: {self._capture.broken}")
-        self._observed_steps, self._changed = self.steps, False
-        return cut
-
-    def _deliver(self, cut: Sequence[deltas.Delta]) -> None:
-        for subscriber in self.subscribers:
-            for delta in cut:
-                subscriber(delta)
+            self.stream.deliver(cut)
 
 
 class _Unindexed(Batcher):

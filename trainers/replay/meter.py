@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-_SAMPLES = 400
+_SAMPLES = 100
 
 
 class Meter:

@@ -45,4 +45,4 @@ class Outcome:
     answers: Predictions | Lists  # Scores on a log with labels, and lists on one without.
     scored: np.ndarray  # bool[n]: by the model, and not by a fixed score
     staleness: np.ndarray  # float[n, 2]: seconds and training steps since the row's tower; or NaN
-    cost: Cost
+    cost: Cost | None  # None if the replay was not timed.

@@ -50,7 +50,7 @@ def render(records: Mapping[str, Record], source: str, notes: Sequence[str] = ()
         *(_tag("p", f"Note: {note}", "note") for note in notes),
         *quality,
         *_cache_section(records),
-        *_compute_section(records),
+        *(_compute_section(records) if ours["seconds"] else ()),
         *_method_section(records),
     ]
     return "\n".join([*parts, "</html>\n"])

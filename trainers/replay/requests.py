@@ -22,6 +22,7 @@ class Pairs(NamedTuple):
     inputs: dict[str, Any]  # As a predictor takes them.
     items: np.ndarray  # int[n]: positions in the log's `keys`.
     times: np.ndarray  # int64[n] or [1]: when they are requested.
+    item_tokens: Tokens  # What the item tower takes, from the records in force at those times.
     user_tokens: Tokens | None  # What the user tower takes, if there is one.
 
 
@@ -70,8 +71,9 @@ class Requests:
             events = log.events[rows]
             if self._schema.user_features:
                 user_tokens = users.tower_tokens(events.user, users.rows_of(events.user))
-            inputs = self._batcher.requests(events)
-            self._page = first, Pairs(inputs, log.event_items[rows], events.time, user_tokens)
+            inputs, items = self._batcher.requests(events), log.event_items[rows]
+            item_tokens = log.item_tokens(items, events.time)
+            self._page = first, Pairs(inputs, items, events.time, item_tokens, user_tokens)
         return self._page[1]
 
 
@@ -90,6 +92,5 @@ class _Engagements:
         """The items of this user's strictly earlier events: the latest that a request can hold."""
         user, time = self._events.user[event], self._events.time[event]
         start, end = (self._users.searchsorted(user, side) for side in ("left", "right"))
-        return self._items[start : start + self._times[start:end].searchsorted(time)][
-            -MAX_EXCLUDED:
-        ]
+        end = start + self._times[start:end].searchsorted(time)
+        return self._items[max(start, end - MAX_EXCLUDED) : end]

@@ -11,18 +11,18 @@ from jmemlayer.trainers.replay.conventional import Rebuilt
 from jmemlayer.trainers.replay.delays import SECOND, Delays, microseconds, next_multiple
 from jmemlayer.trainers.replay.learner import Experiment, Learner
 from jmemlayer.trainers.replay.outcomes import Cost, Evaluated, Lists, Outcome
+from jmemlayer.trainers.replay.panel import Panel
 from jmemlayer.trainers.replay.requests import Requests
-from jmemlayer.trainers.replay.shortlists import TOP, Shortlister
+from jmemlayer.trainers.replay.shortlists import TOP
 from jmemlayer.trainers.replay.systems import System
 
-_SERVERS: dict[str, Callable[[Learner, Shortlister, Delays], servers.Server]] = {
+_DIRECT: dict[str, Callable[[Learner, Delays], servers.Direct]] = {
     "int8": servers.Rounded,
     "float": servers.Float,
-    "streamed": servers.Streamed,
-    "snapshots": servers.Unstreamed,
     "towers": servers.Towers,
     "rebuilt": Rebuilt,
 }
+_PREDICTORS = {"streamed": servers.Streamed, "snapshots": servers.Unstreamed}
 
 
 def replay(
@@ -30,16 +30,20 @@ def replay(
     systems: Sequence[System],
     scratch: Path,
     on_events: Callable[[int], None] = lambda _: None,
+    timed: bool = False,
 ) -> dict[System, Outcome]:
-    """Runs systems that share their training. `scratch` is a new folder that they may use."""
-    (training,) = {system.training for system in systems}
-    learner = Learner(experiment, training, scratch)
-    shortlister = Shortlister(learner)
+    """Runs systems that share their training. Those with a predictor publish under `scratch`."""
+    (training,), delays = {system.training for system in systems}, experiment.delays
+    direct = [system for system in systems if system.serving in _DIRECT]
+    others = [system for system in systems if system not in direct]
+    learner = Learner(experiment, training, streaming=timed or bool(others))
     run = _Run(
-        learner, [_SERVERS[s.serving](learner, shortlister, experiment.delays) for s in systems]
+        learner,
+        [_DIRECT[system.serving](learner, delays) for system in direct],
+        [_PREDICTORS[s.serving](learner, delays, scratch / s.name) for s in others],
     )
     cost = learner.run(run.before_step, run.settle, on_events)
-    return dict(zip(systems, run.outcomes(cost), strict=True))
+    return dict(zip(direct + others, run.outcomes(cost if timed else None), strict=True))
 
 
 def evaluated(experiment: Experiment) -> Evaluated:
@@ -64,7 +68,14 @@ def evaluated(experiment: Experiment) -> Evaluated:
 class _Run:
     """Asks each server about each evaluated event, and keeps the answers."""
 
-    def __init__(self, learner: Learner, serving: Sequence[servers.Server]) -> None:
+    def __init__(
+        self,
+        learner: Learner,
+        direct: Sequence[servers.Direct],
+        predictors: Sequence[servers.Streamed],
+    ) -> None:
+        self._panel, self._predictors = Panel(learner, direct), predictors
+        serving: list[servers.Server] = [*direct, *predictors]
         self._learner, self._servers, log = learner, serving, learner.experiment.log
         self._times, self._items = log.events.time[log.evaluated], log.event_items[log.evaluated]
         # Each event is served from the steps up to this time.
@@ -95,7 +106,7 @@ class _Run:
             self._lists[index, event], self._found[index, event] = pending()
         self._pending = []
 
-    def outcomes(self, training: Cost) -> Iterator[Outcome]:
+    def outcomes(self, training: Cost | None) -> Iterator[Outcome]:
         self.settle()
         train_logits = self._learner.train_logits[self._learner.experiment.log.evaluated]
         for index, server in enumerate(self._servers):
@@ -104,7 +115,9 @@ class _Run:
             scored = np.isfinite(logits).all(axis=1) & (found | server.scores_misses)
             if self._recommends:
                 answers, scored = Lists(self._lists[index], found), found
-            yield Outcome(answers, scored, self._staleness[index], server.cost(training))
+            yield Outcome(
+                answers, scored, self._staleness[index], training and server.cost(training)
+            )
 
     def _advance(self, now: int) -> None:
         for server in self._servers:
@@ -121,7 +134,7 @@ class _Run:
 
     def _score(self, start: int, stop: int) -> None:
         for page, part in self._requests.pages(start, stop):
-            answers = [server.score(page) for server in self._servers]
+            answers = self._panel.score(page) + [each.score(page) for each in self._predictors]
             events = slice(start, start := start + part.stop - part.start)
             for index, answer in enumerate(answers):
                 self._logits[index, events] = np.asarray(answer.logits)[part]
@@ -130,6 +143,7 @@ class _Run:
     def _recommend(self, start: int, stop: int) -> None:
         for event in range(start, stop):
             request = self._requests.before(event)
-            started = [(i, event, s.recommend(request)) for i, s in enumerate(self._servers)]
+            lists = self._panel.recommend(request)
+            lists += [predictor.recommend(request) for predictor in self._predictors]
             self.settle()  # The last event's lists are read while the device makes this one's.
-            self._pending = started
+            self._pending = [(index, event, each) for index, each in enumerate(lists)]

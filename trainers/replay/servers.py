@@ -6,7 +6,8 @@ trainer holds exactly what has had time to reach a predictor, and nothing later.
 
 import abc
 from collections.abc import Callable
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +23,7 @@ from jmemlayer.trainers.replay.delays import Delays, microseconds
 from jmemlayer.trainers.replay.learner import Learner
 from jmemlayer.trainers.replay.outcomes import Cost
 from jmemlayer.trainers.replay.requests import Pairs, Request
-from jmemlayer.trainers.replay.shortlists import TOP, Shortlister
+from jmemlayer.trainers.replay.shortlists import TOP
 
 _LEAST = float(np.finfo(np.float32).epsneg)  # No float32 score is nearer to 1, short of 1 itself.
 
@@ -39,31 +40,22 @@ class Scored(NamedTuple):
         return cls(logits, jax.nn.sigmoid(logits), found)
 
 
+type Inputs = dict[str, Any]
 # Waits for a list, and returns its items and whether the wanted item could have been among them.
 type PendingList = Callable[[], tuple[np.ndarray, bool]]
 
 
-class Server(abc.ABC):
-    """Answers requests from a learner's present state, as one kind of system would."""
+class Server:
+    """One kind of system's view of a learner: its rows, how old they are, and what they cost."""
 
     scores_misses = True  # With the model, as opposed to a fixed score.
 
-    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
+    def __init__(self, learner: Learner, delays: Delays) -> None:
         self.learner, self.harness, self.log = learner, learner.harness, learner.experiment.log
-        self.shortlister, self.delays = shortlister, delays
+        self.delays = delays
 
-    def advance(self, now: int) -> None:  # noqa: B027 - most have nothing to do
+    def advance(self, now: int) -> None:
         """Called before the trainer steps at the time `now`, or requests see it as it is then."""
-
-    @abc.abstractmethod
-    def score(self, pairs: Pairs) -> Scored:
-        """Scores pairs. Only the answers for those that are due now will be kept."""
-
-    def recommend(self, request: Request) -> PendingList:
-        """Starts to rank a shortlist, which goes on while the trainer prepares its next step."""
-        shortlist = self.shortlister(request)
-        scores = self.score(shortlist.pairs).scores
-        return lambda: (shortlist.best(np.asarray(scores)[:, 0]), shortlist.has_wanted)
 
     def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
         """`[n, 2]`: the time and the step of the weights from which each served row came."""
@@ -77,43 +69,53 @@ class Server(abc.ABC):
         """The time of the last step that each request can be served from."""
         return times - microseconds(self.delays.serving_delay)
 
+
+class Direct(Server, abc.ABC):
+    """A server that answers from the trainer's own state, through a `Panel`."""
+
+    def gather(self, pairs: Pairs) -> Any:
+        """The arrays that `traced` needs beside the requests' inputs."""
+        return None
+
+    @abc.abstractmethod
+    def traced(self, model: Model, inputs: Inputs, gathered: Any) -> Scored:
+        """Scores the pairs, inside a compiled function."""
+
+    def lacking(self, time: int) -> np.ndarray:
+        """The items that the trainer has indexed, but that this system cannot yet recommend."""
+        return np.zeros(0, np.int64)
+
     def user_rows(self, model: Model, tokens: Tokens | None) -> Array | None:
         """For a system whose user tower runs on each request."""
         return None if tokens is None else self.harness.embed(model, "user", tokens)
 
 
-class Rounded(Server):
+class Rounded(Direct):
     """The memory layer: the trainer's tables in int8, which is what its deltas give a predictor."""
 
-    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
-        super().__init__(learner, shortlister, delays)
-        self._serve = learner.compiled(self._traced)
-
-    def score(self, pairs: Pairs) -> Scored:
-        return self._serve(pairs.inputs)
-
-    def _traced(self, model: Model, inputs: dict[str, Array]) -> Scored:
+    def traced(self, model: Model, inputs: Inputs, gathered: None) -> Scored:
         with jml.as_served():
             return Scored.of(*self.harness.serve(model, inputs))
 
 
-class Float(Rounded):
+class Float(Direct):
     """The trainer's tables as they are."""
 
-    def _traced(self, model: Model, inputs: dict[str, Array]) -> Scored:
+    def traced(self, model: Model, inputs: Inputs, gathered: None) -> Scored:
         return Scored.of(*self.harness.serve(model, inputs))
 
 
-class Towers(Server):
+class Towers(Direct):
     """No cache: both towers run on every request."""
 
-    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
-        super().__init__(learner, shortlister, delays)
-        self._score = learner.compiled(self._traced)
+    def gather(self, pairs: Pairs) -> tuple[Tokens, Tokens | None]:
+        return pairs.item_tokens, pairs.user_tokens
 
-    def score(self, pairs: Pairs) -> Scored:
-        item_tokens = self.log.item_tokens(pairs.items, pairs.times)
-        return self._score(pairs.inputs, item_tokens, pairs.user_tokens)
+    def traced(self, model: Model, inputs: Inputs, gathered: Any) -> Scored:
+        items, users = gathered
+        rows = self.harness.embed(model, "item", items)
+        logits = self.harness.score_rows(model, inputs, rows, self.user_rows(model, users))
+        return Scored.of(logits, jnp.ones(len(rows), bool))
 
     def written(self, items: np.ndarray, times: np.ndarray) -> np.ndarray:
         return np.stack([self.trainer_times(times), np.full(len(times), self.learner.steps)], 1)
@@ -121,30 +123,26 @@ class Towers(Server):
     def cost(self, training: Cost) -> Cost:
         return self.learner.cost_without_cache
 
-    def _traced(
-        self, model: Model, inputs: dict[str, Array], items: Tokens, users: Tokens | None
-    ) -> Scored:
-        rows = self.harness.embed(model, "item", items)
-        logits = self.harness.score_rows(model, inputs, rows, self.user_rows(model, users))
-        return Scored.of(logits, jnp.ones(len(rows), bool))
-
 
 class Streamed(Server):
     """A real predictor, which loads the artifact and applies every delta."""
 
-    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
-        super().__init__(learner, shortlister, delays)
-        self._predictor = serving.Predictor.load(learner.first_artifact)
-        learner.subscribers.append(self._receive)
+    def __init__(self, learner: Learner, delays: Delays, folder: Path) -> None:
+        super().__init__(learner, delays)
+        assert learner.stream
+        self._stream = learner.stream
+        self._stream.snapshot(folder)
+        self._predictor = serving.Predictor.load(folder)
+        self._stream.subscribers.append(self._receive)
 
     def score(self, pairs: Pairs) -> Scored:
-        self.learner.send()
+        self._stream.send()
         outputs = self._predictor.predict(pairs.inputs)
         scores = np.clip(outputs["scores"].astype(np.float64), _LEAST, 1 - _LEAST)
         return Scored(np.log(scores) - np.log1p(-scores), scores, outputs["found"])
 
     def recommend(self, request: Request) -> PendingList:
-        self.learner.send()
+        self._stream.send()
         keys, excluded = self.log.keys, jml.int64(request.excluded)
         ids = self._predictor.recommend(request.inputs, TOP, exclude=excluded).ids
         items = np.append(keys.searchsorted(ids), np.full(TOP - len(ids), -1))
@@ -158,8 +156,8 @@ class Streamed(Server):
 class Unstreamed(Streamed):
     """Parameters are streamed, but cached rows wait for the next snapshot."""
 
-    def __init__(self, learner: Learner, shortlister: Shortlister, delays: Delays) -> None:
-        super().__init__(learner, shortlister, delays)
+    def __init__(self, learner: Learner, delays: Delays, folder: Path) -> None:
+        super().__init__(learner, delays, folder)
         self._interval = microseconds(delays.rebuild_interval)
         self._held: list[deltas.Delta] = []
         self._take_snapshot(learner.experiment.schedule.start)
@@ -178,7 +176,7 @@ class Unstreamed(Streamed):
             super()._receive(delta)
 
     def _take_snapshot(self, now: int) -> None:
-        self.learner.send()
+        self._stream.send()
         for delta in self._held:
             super()._receive(delta)
         self._held.clear()

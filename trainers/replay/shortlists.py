@@ -33,19 +33,13 @@ class Shortlist(NamedTuple):
 
 
 class Shortlister:
-    """Searches a learner's index. Systems that exclude the same items share one search."""
+    """Searches a learner's index."""
 
     def __init__(self, learner: Learner) -> None:
         self._log, self._retrieval = learner.experiment.log, learner.harness.retrieval
         self._search = learner.compiled(self._traced_search)
-        self._last: tuple[Request, Shortlist] | None = None
 
     def __call__(self, request: Request) -> Shortlist:
-        if self._last is None or self._last[0] is not request:
-            self._last = request, self._make(request)
-        return self._last[1]
-
-    def _make(self, request: Request) -> Shortlist:
         keys, count = self._log.keys, len(request.excluded)
         size = recommending.EXCLUDED_SIZES[0]
         while size < count:
@@ -58,7 +52,8 @@ class Shortlister:
         )
         items = np.minimum(keys.searchsorted(np.asarray(ids)), len(keys) - 1)
         times = np.array([request.time])
-        pairs = Pairs(request.inputs | inputs, items, times, request.user_tokens)
+        tokens = self._log.item_tokens(items, times), request.user_tokens
+        pairs = Pairs(request.inputs | inputs, items, times, *tokens)
         return Shortlist(pairs, np.asarray(found), bool(has_wanted))
 
     def _traced_search(

@@ -76,9 +76,10 @@ def _of_label(records: Mapping[str, Record], label: str) -> Iterator[tuple[str, 
 
 
 def _of_compute(records: Mapping[str, Record]) -> Iterator[tuple[str, str]]:
-    ours, theirs = (sum(records[name]["seconds"].values()) for name in (MEMORY_LAYER, CONVENTIONAL))
-    if not all(records[name]["seconds"]["train"] for name in (MEMORY_LAYER, CONVENTIONAL)):
-        return  # The log was too short for any step to be timed.
+    seconds = [records[name]["seconds"] for name in (MEMORY_LAYER, CONVENTIONAL)]
+    if not all(each and each["train"] for each in seconds):
+        return  # No step was timed.
+    ours, theirs = (sum(each.values()) for each in seconds)
     ratio = ours / theirs
     amount = (
         f"{ratio:.1f} times the"

@@ -72,7 +72,7 @@ def outcomes(experiment, tmp_path_factory):
     prompt = Delays(5, 20, 0.001, checkpoint_age=0, feature_delay=0, new_item_interval=0.001)
     systems = [*SHARING, System("prompt_rebuilds", "", "prompt"), STRIPPED]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(replay._SERVERS, "prompt", lambda *given: Rebuilt(*given[:2], prompt))
+        patch.setitem(replay._DIRECT, "prompt", lambda learner, _: Rebuilt(learner, prompt))
         return run(experiment, systems, tmp_path_factory.mktemp("run"))
 
 
