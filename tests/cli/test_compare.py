@@ -27,8 +27,10 @@ def log(tmp_path, monkeypatch):
     Path("log.csv").write_text("u,i,t,[b]y\n" + "".join(rows))
 
 
+@pytest.mark.slow
 def test_a_bare_log_gets_a_table_records_and_a_report():
-    result = jmemlayer(f"{COMPARE} --out run --batch-size 32 --dim 4 --serving-delay 15")
+    delays = "--serving-delay 15 --feature-delay 600"
+    result = jmemlayer(f"{COMPARE} --out run --batch-size 32 --dim 4 {delays}")
     assert result.exit_code == 0
     assert sorted(path.name for path in Path("run").iterdir()) == ["compare.json", "report.html"]
     records = json.loads(Path("run/compare.json").read_text())
@@ -38,6 +40,10 @@ def test_a_bare_log_gets_a_table_records_and_a_report():
     assert conventional["coverage"] == conventional["hit_rate"] < 0.5
     served = ours["labels"]["[b]y"]["served_ne"]
     assert served < 0.2 < conventional["labels"]["[b]y"]["served_ne"]
+    # The second half has 49 new items, and a rebuild at 6,400 s of the 59 that came by 5,800 s.
+    assert conventional["tower_rows"]["publish"] == 49 + 59
+    assert 500 <= conventional["tower_rows"]["train"] < 532
+    assert all(seconds > 0 for r in records.values() for seconds in r["seconds"].values())
     for text in (result.stdout, Path("run/report.html").read_text(encoding="utf-8")):
         assert all(part in text for part in (*records, "[b]y", f"{served:.4f}", "[b]y better"))
 

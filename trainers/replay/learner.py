@@ -10,6 +10,7 @@ import numpy as np
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.online.batches import Batcher, Steps
+from jmemlayer.trainers.online.clocks import Clock
 from jmemlayer.trainers.online.harness import Harness
 from jmemlayer.trainers.online.index import IndexBatch, Layout
 from jmemlayer.trainers.online.loop import Loop
@@ -100,10 +101,10 @@ class Learner:
             on_events(count)
 
         with meter.noticing_compilation():
-            batcher = self._batcher(Batcher, self._pooled)
+            batcher = self.batcher(Batcher, self._pooled)
             for live in (False, True):
                 clock = EventClock(log.events, schedule, self.experiment.delays, pause, live)
-                for steps in self._turns(clock, batcher, keep):
+                for steps in self.turns(clock, batcher, keep):
                     keys, earlier_steps = steps.written, self.steps - steps.with_events
                     self.written[log.keys.searchsorted(keys)] = clock.now, earlier_steps
                     rows += len(keys) * (clock.now >= half)
@@ -136,12 +137,13 @@ class Learner:
         self.stream.send()
         clock = EventClock(events, again, self.experiment.delays, pause, live=True)
         with meter.noticing_compilation():
-            for _ in self._turns(clock, self._batcher(_Unindexed, pooled=False), lambda _: None):
+            for _ in self.turns(clock, self.batcher(Unindexed, pooled=False), lambda _: None):
                 pass
             self._stop_timing(meter)
         return Cost(*meter.seconds(len(wakes)), int((schedule.ends - starts)[wakes].sum()), 0)
 
-    def _batcher(self, kind: type[Batcher], pooled: bool) -> Batcher:
+    def batcher(self, kind: type[Batcher], pooled: bool) -> Batcher:
+        """A new batcher for this model and log."""
         log, settings = self.experiment.log, self.experiment.settings
         items, start = log.dataset.items, self.experiment.schedule.start
         return kind(
@@ -155,9 +157,10 @@ class Learner:
             settings=settings,
         )
 
-    def _turns(
-        self, clock: EventClock, batcher: Batcher, on_events: Callable[[Predictions], None]
+    def turns(
+        self, clock: Clock, batcher: Batcher, on_events: Callable[[Predictions], None]
     ) -> Iterator[Steps]:
+        """Runs the training loop, and yields after each turn that took a step."""
         tally = Tally(self.harness.schema.encoding.labels)
         # With sampled negatives, a full-sized step is too slow to take for each event.
         brief = self.harness.schema.positives_only
@@ -176,7 +179,7 @@ class Learner:
             self.stream.deliver(cut)
 
 
-class _Unindexed(Batcher):
+class Unindexed(Batcher):
     """Gives the trainer nothing to index."""
 
     def stack(self, *arguments: Any, **options: Any) -> Steps:

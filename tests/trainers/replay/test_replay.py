@@ -7,6 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import jmemlayer as jml
+from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.trainers.config import Data, Settings
 from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.online.harness import Variant
@@ -16,11 +18,13 @@ from jmemlayer.trainers.replay import run as replay
 from jmemlayer.trainers.replay.compare import prepare, run_systems
 from jmemlayer.trainers.replay.conventional import Rebuilt
 from jmemlayer.trainers.replay.delays import Delays
+from jmemlayer.trainers.replay.servers import Direct, Scored
 from jmemlayer.trainers.replay.systems import ABLATIONS, MAIN, System, Training
 
-pytestmark = pytest.mark.optimized
+pytestmark = pytest.mark.slow
 
 EVENTS, HALF, BATCH, LISTED, START = 3000, 1500, 64, 300, 1_700_000_000
+CHANGES_AFTER = 70
 SETTINGS = Settings(dim=8, batch_size=BATCH)
 DELAYS = Delays(5, 20, 200, checkpoint_age=100, feature_delay=300, new_item_interval=50)
 SHARING = [system for system in MAIN + ABLATIONS if system.training == Training()]
@@ -40,10 +44,13 @@ def make_log():
     item[unlisted] = LISTED + rng.integers(100, size=unlisted.sum())
     user = rng.integers(50, size=EVENTS)
     click = rng.logistic(size=EVENTS) < 3 * (item % 2) + user % 2 - 2
-    items, users = np.arange(LISTED), np.arange(50)
+    # Every tenth item gets a second record, with another size.
+    items, users = np.append(np.arange(LISTED), np.arange(0, LISTED, 10)), np.arange(50)
+    born, size = np.append(born, born[::10] + CHANGES_AFTER), items % 2 + rng.random(len(items))
+    size[LISTED:] += 1
     return (
         {"t": time, "user": user, "item": item, "hour": rng.random(EVENTS), "click": click},
-        {"item": items, "born": born, "author": items % 7, "size": items % 2 + rng.random(LISTED)},
+        {"item": items, "born": born, "author": items % 7, "size": size},
         {"user": users, "plan": users % 2},
     )
 
@@ -55,6 +62,36 @@ def read(tables, folder):
     labels = parse_labels(["click"])
     data = Data(paths[0], "user", "item", "t", labels, ("hour",), ("author",), *paths[1:], "born")
     return prepare(data, SETTINGS, Ranker, DELAYS, folder)
+
+
+class Bulk(Direct):
+    """The conventional cache the slow way: all rows of both records, after every step."""
+
+    def __init__(self, learner, delays):
+        super().__init__(learner, delays)
+        self.tower = learner.trainer.compiled(lambda m, t: self.harness.embed(m, "item", t))
+        items, self.rows = np.arange(len(self.log.keys)), {}
+        self.records = [self.log.item_tokens(items, time) for time in (0, 2**62)]
+
+    def advance(self, now):
+        if self.learner.steps not in self.rows:
+            self.rows[self.learner.steps] = [self.tower(tokens) for tokens in self.records]
+
+    def gather(self, pairs):
+        now, born = pairs.times // 10**6 - 5, self.log.arrival[pairs.items] // 10**6
+        rebuild, job = now // 200 * 200, -(-born // 50) * 50
+        rebuilt = born <= rebuild - 300
+        checkpoint = np.where(rebuilt, rebuild, job // 200 * 200) - 100
+        changed = np.where(rebuilt, np.maximum(rebuild - 300, job), job) >= born + CHANGES_AFTER
+        step_times = self.learner.experiment.schedule.step_times // 10**6
+        steps = np.minimum((step_times <= checkpoint[:, None]).sum(axis=1), self.learner.steps)
+        where = zip(steps.tolist(), changed.tolist(), pairs.items, strict=True)
+        return np.stack([self.rows[s][c][item] for s, c, item in where]), pairs.user_tokens
+
+    def traced(self, model, inputs, gathered):
+        rows, users = round_trip(gathered[0]), self.user_rows(model, gathered[1])
+        with jml.as_served():
+            return Scored.of(self.harness.score_rows(model, inputs, rows, users), rows[:, 0] < 1e9)
 
 
 def run(experiment, systems, folder):
@@ -70,8 +107,14 @@ def experiment(tmp_path_factory):
 @pytest.fixture(scope="module")
 def outcomes(experiment, tmp_path_factory):
     prompt = Delays(5, 20, 0.001, checkpoint_age=0, feature_delay=0, new_item_interval=0.001)
-    systems = [*SHARING, System("prompt_rebuilds", "", "prompt"), STRIPPED]
+    systems = [
+        *SHARING,
+        System("prompt_rebuilds", "", "prompt"),
+        System("bulk", "", "bulk"),
+        STRIPPED,
+    ]
     with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(replay._DIRECT, "bulk", Bulk)
         patch.setitem(replay._DIRECT, "prompt", lambda learner, _: Rebuilt(learner, prompt))
         return run(experiment, systems, tmp_path_factory.mktemp("run"))
 
@@ -83,7 +126,7 @@ def facts(experiment):
         (experiment.log.events.time // 10**6).tolist(),
         experiment.log.events.item.tolist(),
     )
-    arrivals, trained = dict(enumerate(make_log()[1]["born"].tolist())), {}
+    arrivals, trained = dict(enumerate(make_log()[1]["born"][:LISTED].tolist())), {}
     for time, item, step in zip(times, items, trained_at(experiment), strict=True):
         arrivals.setdefault(item, time)
         trained.setdefault(item, step)
@@ -130,6 +173,12 @@ def test_a_conventional_miss_gets_the_rate_so_far(experiment, outcomes, facts):
     times, labels = experiment.log.events.time // 10**6, experiment.log.events.labels[:, 0]
     rates = [labels[times <= time - 5].mean() for time in facts[0][~found]]
     np.testing.assert_allclose(1 / (1 + np.exp(-logits[~found, 0])), rates, atol=1e-4)
+
+
+def test_conventional_rows_are_of_an_older_checkpoint_and_an_older_record(outcomes):
+    _, logits, found = outcomes["conventional"].answers
+    np.testing.assert_allclose(logits[found], outcomes["bulk"].answers[1][found], atol=1e-3)
+    assert np.abs(logits - outcomes["memory_layer"].answers[1])[found].max() > 0.05
 
 
 def test_rows_are_as_stale_as_the_delays_say(experiment, outcomes, facts):
