@@ -1,30 +1,47 @@
-"""The demo's second process: it follows the run, adds new items, and times their arrival."""
+"""The demo's second process: it compares the systems, then follows the run and times new items."""
 
 import csv
+import gc
 import json
+import pickle
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from jmemlayer import serving
+from jmemlayer.jax_internals import program_cache
+from jmemlayer.trainers.config import Data, Settings
+from jmemlayer.trainers.online.run_folder import RunFolder
+from jmemlayer.trainers.replay.compare import compare
+from jmemlayer.trainers.replay.systems import MEMORY_LAYER
 
 _SHOWN, _NEW_ITEMS = 3, 8
-_PATIENCE_SECONDS = 300.0
+_PATIENCE_SECONDS = 600.0
 
 type Rows = list[dict[str, Any]]
 
 
-def serve(run: Path, items: Path, events: int) -> tuple[Rows, Rows]:
-    """Starts once the trainer has taken all its `events`, and standard input has closed."""
-    with items.open(newline="") as file:
+class Job(NamedTuple):
+    data: Data
+    settings: Settings
+    compared: Path  # The folder for the comparison.
+    run: Path  # Of the trainer in the first process.
+    items: Path  # The file of items that it follows.
+
+
+def do(job: Job) -> tuple[Rows, Rows]:
+    """Returns the scores of one request, and those of each new item before and after it arrives."""
+    compared = compare(job.data, job.settings, job.compared, title="a synthetic feed", timed=False)
+    events, metrics = compared.records[MEMORY_LAYER]["events"], RunFolder(job.run).metrics
+    with job.items.open(newline="") as file:
         listed = list(csv.DictReader(file))
-    with serving.Predictor.follow(run, timeout=_PATIENCE_SECONDS) as live:
-        sys.stdin.read()
-        metrics, started = run / "metrics.json", time.monotonic()
+    with serving.Predictor.follow(job.run, timeout=_PATIENCE_SECONDS) as live:
+        started = time.monotonic()
         while not (metrics.exists() and json.loads(metrics.read_text())["events"] == events):
             _pause(started)
-        return _candidates(live, listed), _time_new_items(live, items, first_id=len(listed))
+        arrivals = _time_new_items(live, job.items, first_id=len(listed))
+        return _candidates(live, listed), arrivals
 
 
 def _candidates(live: Any, listed: Rows) -> Rows:
@@ -32,7 +49,7 @@ def _candidates(live: Any, listed: Rows) -> Rows:
     rows = [
         {"item_id": item_id, "author_id": int(known["author_id"])}
         for number, known in enumerate(listed[-_SHOWN:])
-        for item_id in (int(known["item_id"]), len(listed) + number)
+        for item_id in (int(known["item_id"]), len(listed) + _NEW_ITEMS + number)
     ]
     encoding, columns = live.predictor.encoding, {key: [r[key] for r in rows] for key in rows[0]}
     outputs = live.predict(encoding.encode(columns | {"user_id": [0], "device": ["phone"]}))
@@ -73,4 +90,8 @@ def _pause(started: float) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(serve(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]))))
+    gc.disable()  # Tracing makes many objects and little garbage, and this process is brief.
+    given, answers = map(Path, sys.argv[1:])
+    with program_cache.enabled():
+        answers.write_text(json.dumps(do(pickle.loads(given.read_bytes()))))
+    gc.freeze()  # Or the collection at exit would take most of a second.

@@ -38,6 +38,7 @@ class Stream:
         self.deliver(self.cut())
 
     def cut(self) -> list[deltas.Delta]:
+        self.add(self._trainer.take_changes())  # An offline loop hands them over a step late.
         if not self._changed:
             return []
         model, self._changed = self._trainer.model, False
