@@ -212,14 +212,15 @@ def test_the_systems_differ_from_training_only_by_their_delays(experiment, outco
     previous_step = steps[np.searchsorted(steps, trained_at(experiment)[HALF:]) - 1]
     caught_up = times[HALF:] // 10**6 >= previous_step + 5
 
-    def errors(name):
-        train, served, _ = outcomes[name].answers
-        found = outcomes["conventional"].answers.found
-        return np.abs(served - train)[found & caught_up]
-
-    assert np.median(errors("upper_bound")) < 1e-5
-    means = [errors(name).mean() for name in ("prompt_rebuilds", "memory_layer", "conventional")]
-    assert means == sorted(means)
+    trained, best, _ = outcomes["upper_bound"].answers
+    kept = outcomes["conventional"].answers.found & caught_up
+    # Training rounds its rows to int8, and has seen the earlier events of its own batch.
+    assert np.median(np.abs(best - trained)[kept]) < 0.003
+    errors = [
+        np.abs(outcomes[name].answers.served_logits - best)[kept].mean()
+        for name in ("prompt_rebuilds", "memory_layer", "conventional")
+    ]
+    assert errors == sorted(errors)
 
 
 def test_a_conventional_cache_with_no_delays_is_the_upper_bound_in_int8(outcomes):
