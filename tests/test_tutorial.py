@@ -3,11 +3,9 @@
 They use this environment's jmemlayer, or that in the `bin` folder named by JMEMLAYER_TUTORIAL_BIN.
 """
 
-import contextlib
 import json
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -30,21 +28,15 @@ def run_in_one_shell(blocks, folder):
     """Returns what each block printed."""
     tools = os.environ.get("JMEMLAYER_TUTORIAL_BIN", Path(sys.executable).parent)
     script = f"echo '{END_OF_BLOCK}'\n".join(blocks).replace("8000", str(free_port()))
+    script = f"trap 'kill -9 $(jobs -p) 2>/dev/null || true' EXIT\n{script}"  # After a failure.
     environment = os.environ | {"PATH": f"{tools}:{os.environ['PATH']}", "no_proxy": "127.0.0.1"}
     output = folder / "output.log"
     with output.open("w") as file:
-        shell = subprocess.Popen(
-            ["bash", "-e", "-c", script],
-            cwd=folder,
-            env=environment,
-            stdout=file,
-            start_new_session=True,
-        )
+        shell = subprocess.Popen(["bash", "-ec", script], cwd=folder, env=environment, stdout=file)
     try:
         assert shell.wait(timeout=600) == 0
     finally:
-        with contextlib.suppress(ProcessLookupError):  # A failure leaves the background jobs.
-            os.killpg(shell.pid, signal.SIGKILL)
+        shell.terminate()
         for log in folder.glob("*.log"):
             print(f"{log.name}:\n{log.read_text()}")
     return output.read_text().split(END_OF_BLOCK)
