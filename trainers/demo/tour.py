@@ -25,7 +25,7 @@ from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import Progress, Result, quiet, train
 
 _FEED = Feed(events=20_000, items=300, authors=30, hours=12)
-_SETTINGS = Settings(capacity=4096, embedding_capacity=8192)
+_SETTINGS = Settings(capacity=4096, embedding_capacity=8192, history=0)
 # Most of the demo's time goes in compiling programs that then run for a second or two.
 _QUICK_COMPILING = "jax_disable_most_optimizations"
 

@@ -13,7 +13,6 @@ from jmemlayer.trainers.replay.delays import Delays
 from jmemlayer.trainers.replay.requests import Requests
 from jmemlayer.trainers.replay.systems import MAIN, System
 
-
 EVENTS, HALF, START = 500, 250, 1_700_000_000
 OLD, NEW = 1100, 200  # More items than a shortlist holds.
 SETTINGS = Settings(dim=8, batch_size=16, capacity=4096, embedding_capacity=4096)
