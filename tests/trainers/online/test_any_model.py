@@ -17,6 +17,7 @@ from jmemlayer import serving
 from jmemlayer.trainers import Side
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.online import transfer
+from jmemlayer.trainers.online.activity import RecordLayout
 from jmemlayer.trainers.online.checkpoints import Checkpoint
 from jmemlayer.trainers.online.run_folder import RunFolder
 from jmemlayer.trainers.replay.compare import compare
@@ -80,7 +81,13 @@ def test_served_scores_are_those_of_the_models_own_methods(stopped):
             "weights": np.ones((len(ids), 1), "f4"),
         }
         cached = cache.read(ids)[:2] if cache else (np.zeros((1, 8), "f4"), np.zeros(1, bool))
-        return Side(token, {feature.name: inputs[feature.name] for feature in features}, *cached)
+        columns = {feature.name: inputs[feature.name] for feature in features}
+        records = getattr(model, f"{role}_activity").read(ids).features
+        now = inputs.get(encoding.time)
+        activity, entries = RecordLayout.of(dataset.schema, role).describe(records, now)
+        if role == "user":
+            return Side(token, columns, *cached, activity, history=entries)
+        return Side(token, columns, *cached, activity, cached=entries | columns)
 
     with jml.as_served():
         sides = (
