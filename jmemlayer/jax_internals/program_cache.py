@@ -11,7 +11,7 @@ import os
 import tempfile
 import threading
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import jax
@@ -94,6 +94,17 @@ def enabled() -> Iterator[None]:
             _users -= 1
             if not _users:
                 _undo.close()
+
+
+def remembered(ingredients: Iterable[bytes], make: Callable[[], bytes]) -> bytes:
+    """What `make` returns, which may depend only on `ingredients`, and on JAX and its settings."""
+    if not isinstance(store := compilation_cache._cache, Store):
+        return make()
+    setting = repr([jax.__version__, sorted(jax.config.values.items())])
+    key = "".join(hashlib.sha256(part).hexdigest() for part in (setting.encode(), *ingredients))
+    if (value := store.get(key)) is None:
+        store.put(key, value := make())
+    return value
 
 
 def _install() -> None:

@@ -1,13 +1,15 @@
 """Converts a trained model into an artifact."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib import resources
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, export
 
+from jmemlayer.jax_internals import program_cache
 from jmemlayer.jax_internals.exporting import without_locations
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.artifacts import artifact, jax_versions
@@ -21,6 +23,14 @@ from jmemlayer.storage import folders, paths
 from jmemlayer.table.table import Table
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
+
+# The code that makes the portable function. It is read at import, so it is the code that runs.
+_SOURCES = b"".join(
+    file.read_bytes()
+    for package in ("table", "kernels", "jax_internals", "serving.artifacts")
+    for file in sorted(resources.files(f"jmemlayer.{package}").iterdir(), key=str)
+    if file.is_file()
+)
 
 
 class NonFiniteError(ValueError):
@@ -207,10 +217,20 @@ def _copied_and_checked(arrays: list[Array]) -> tuple[list[Array], list[Array]]:
 
 def export_functions(traced: Traced) -> dict[str, bytes]:
     """The artifact's serialised functions, by file."""
-    exported = _export_scoring(traced.scoring, traced.manifest)
+    manifest = traced.manifest
+    stages = _export_stages(traced.scoring, manifest)
+    files = {name: jax_versions.serialize(function) for name, function in stages.items()}
+
+    def portable() -> bytes:
+        return jax_versions.serialize(_export_portable(stages.values(), traced.scoring, manifest))
+
+    # It takes as long to export as all the rest, and holds only the stages and our own lookups.
+    ingredients = _SOURCES, repr(manifest.to_json()).encode(), *files.values()
+    files[artifact.PORTABLE] = program_cache.remembered(ingredients, portable)
     if traced.query and traced.retrieval:
-        exported |= _export_shortlisting(traced.query, traced.retrieval, traced.manifest)
-    return {name: jax_versions.serialize(function) for name, function in exported.items()}
+        exported = _export_shortlisting(traced.query, traced.retrieval, manifest)
+        files |= {name: jax_versions.serialize(function) for name, function in exported.items()}
+    return files
 
 
 def _export_stages(stages: Stages, manifest: Manifest) -> dict[str, export.Exported]:
@@ -239,10 +259,11 @@ def _export_shortlisting(
     return exported | {CANDIDATES: _export(candidate_inputs(retrieval, manifest), *words)}
 
 
-def _export_scoring(stages: Stages, manifest: Manifest) -> dict[str, export.Exported]:
-    """The stages, and the portable whole that joins them with lookups in plain XLA."""
-    exported = _export_stages(stages, manifest)
-    pieces = [function.call for function in exported.values()]
+def _export_portable(
+    exported: Iterable[export.Exported], stages: Stages, manifest: Manifest
+) -> export.Exported:
+    """The whole scoring function, which joins the stages with lookups in plain XLA."""
+    pieces = [function.call for function in exported]
     specs = {
         path: dataclasses.replace(spec, implementation="xla", placement=None)
         for path, spec in manifest.tables.items()
@@ -256,7 +277,7 @@ def _export_scoring(stages: Stages, manifest: Manifest) -> dict[str, export.Expo
 
     tables = {path: spec.abstract_arrays() for path, spec in specs.items()}
     arguments = _abstract_parameters(manifest), tables, stages.abstract_inputs
-    return exported | {artifact.PORTABLE: _export(portable, *arguments)}
+    return _export(portable, *arguments)
 
 
 def _abstract_parameters(manifest: Manifest) -> tuple[jax.ShapeDtypeStruct, ...]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from jmemlayer.serving.server.service import Abandoned
 
-_QUICK_SECONDS = 0.02  # A probe can wait this long.
+_QUICK_SECONDS = 0.02  # Work this short runs on the event loop, where it delays health checks.
 _MEMORY_SECONDS = 10  # After a client gives up, the newest request goes first for this long.
 
 

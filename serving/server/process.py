@@ -59,7 +59,7 @@ def serve(run: str | paths.Location, options: Options) -> None:
     with socket.create_server(address, family=family) as listener:
         if options.workers == 1:
             return _work(None, run, options, lambda: listener, lambda: None)
-        # Now it is known that no other server has the port, which sharing it would not show.
+        # It binds alone first, since a shared port could be bound even beside another server.
         listen = functools.partial(
             socket.create_server, listener.getsockname(), family=family, reuse_port=True
         )
@@ -80,7 +80,7 @@ def log_to_stderr() -> None:
 def _assist(
     worker: Worker, run: str, options: Options, listen: Callable[[], socket.socket]
 ) -> None:
-    """The life of each worker but the first."""
+    """Runs in each extra worker's process."""
     log_to_stderr()
     when_orphaned(lambda: os.kill(os.getpid(), signal.SIGTERM))
     _work(worker, paths.locate(run), options, listen, lambda: None)
@@ -136,7 +136,7 @@ def _work(
         follower.start()
         arguments = follower, shards, worker, metrics, serving
         threading.Thread(target=_become_ready, args=arguments, daemon=True).start()
-        # The first worker answers probes meanwhile. Another would refuse requests as it loads.
+        # The first worker answers probes at once. The others would answer 503 until they load.
         while not (is_first or server.should_exit or serving.wait(_POLL_SECONDS)):
             pass
         if is_first or serving.is_set():

@@ -265,9 +265,7 @@ def _short_strings(data: bytes, count: int) -> list[str] | None:
     follow = starts[0] == 0 and ends[-1] == len(data) and (ends[:-1] == starts[1:]).all()
     if not (follow and (nuls[2::3] == starts + 3).all()):
         return None
-    blanked[starts] = (
-        1  # A length may not be UTF-8. Now they are all alike, and can split the text.
-    )
+    blanked[starts] = 1  # Each length becomes the same separator, which is valid UTF-8.
     return str(blanked.data, "utf-8").split("\1\0\0\0")[1:]
 
 

@@ -43,7 +43,7 @@ class Service(Replica, Protocol):
 
 
 def lineage(snapshot: Artifact, held: bool) -> str:
-    """A name for a server's history. A front uses only shards whose name equals its own.
+    """Names the epoch or rollback that a server is on. A front uses only shards on its own.
 
     A rollback gets a name of its own, or a front that was rolled back could still be given the
     later, bad rows of the same epoch.

@@ -213,3 +213,18 @@ def test_a_run_folder_gives_its_newest_snapshot(path, tmp_path):
     for name in "9", "10", ".11.partial":
         shutil.copytree(path, tmp_path / "snapshots" / name)
     assert artifact.find(tmp_path).name == "10"
+
+
+def test_a_remembered_portable_function_is_only_used_for_the_same_model(tmp_path, monkeypatch):
+    def portable(name, factor, capacity=64):
+        def score(layer, inputs):
+            return layer.read(inputs["item"]).rows[:, 0] * factor
+
+        layer = jml.MemoryLayer(capacity, 1)
+        serving.publish(tmp_path / name, layer, score, {"item": jml.int64([1, 2])})
+        return (tmp_path / name / "portable.jaxexport").read_bytes()
+
+    first = portable("first", 2)
+    assert len({first, portable("another function", 3), portable("another table", 2, 512)}) == 3
+    monkeypatch.setattr("jmemlayer.serving.artifacts.publishing._export_portable", None)
+    assert portable("again", 2) == first
