@@ -5,6 +5,7 @@ They decide the stored keys, so they are part of the artifact's format:
 - An integer in [-2^63, 2^64) is its own key, modulo 2^64. `720`, `720.0` and `"720"` are one ID.
 - Any other text, `"007"` included, is trimmed and hashed: XXH3-64 of its UTF-8, with seed 0.
 - A number that has lost digits, such as `1.2E+18`, is refused.
+- An empty user is one who is logged out, and has the key `UNKNOWN_USER`.
 """
 
 import re

@@ -30,28 +30,35 @@ _INTEGER_RANGES = {
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """The sources, and the role of each column.
+    """The data to train on, and the role of each column. The fields are the flags of `train`.
 
-    A source is the path of a file, a folder or a glob; or a grain dataset or other iterable whose
-    elements are records (dicts of values), dicts of columns or Arrow tables.
+    `events`, `items` and `users` are each the path of a file, a folder or a glob. Each may also be
+    a grain dataset or another iterable, whose elements are records (dicts of values), dicts of
+    columns or Arrow tables.
+
+    Example:
+        >>> from jmemlayer.trainers.labels import parse_labels
+        >>> data = Data("log.csv", "user_id", "video_id", "time", parse_labels(["click"]))
+        >>> data.outputs
+        ('click',)
     """
 
-    events: Path | Iterable[Any]
-    user: str
-    item: str
-    time: str
-    labels: tuple[Label, ...] = ()  # With none, every event is a positive.
-    context: tuple[str, ...] = ()
-    always_on: tuple[str, ...] = ()
-    items: Path | Iterable[Any] | None = None
-    users: Path | Iterable[Any] | None = None
+    events: Path | Iterable[Any]  # The log, with a row for each event.
+    user: str  # The column of users' IDs.
+    item: str  # The column of items' IDs.
+    time: str  # The column that says when each event happened.
+    labels: tuple[Label, ...] = ()  # The outcomes to predict. With none, every event is a positive.
+    context: tuple[str, ...] = ()  # The features that come with each request.
+    always_on: tuple[str, ...] = ()  # The item features that come with each candidate.
+    items: Path | Iterable[Any] | None = None  # A row of features for each item.
+    users: Path | Iterable[Any] | None = None  # A row of features for each user.
     item_time: str | None = None  # The column of `items` that says when each one arrives.
-    retire_time: str | None = None  # The one that says when it leaves.
-    follow: bool = False  # Events and items are read as they arrive, and need never end.
+    retire_time: str | None = None  # The column of `items` that says when each one leaves.
+    follow: bool = False  # Whether events and items are read as they arrive, and need never end.
     time_format: str | None = None  # As in `strptime`, for times that cannot be told otherwise.
     header: tuple[str, ...] = ()  # The names of the events' columns, if their CSV has no header.
-    items_header: tuple[str, ...] = ()  # The same for `items`.
-    users_header: tuple[str, ...] = ()  # The same for `users`.
+    items_header: tuple[str, ...] = ()  # The names of the columns of `items`, if it has none.
+    users_header: tuple[str, ...] = ()  # The names of the columns of `users`, if it has none.
 
     def __post_init__(self) -> None:
         for role in ("events", "items", "users"):
@@ -59,6 +66,9 @@ class Data:
                 object.__setattr__(self, role, Path(source))
         if (self.item_time or self.retire_time) and self.items is None:
             raise InputError("--item-time and --retire-time name columns of --items: give that too")
+        for role in ("items", "users"):
+            if getattr(self, f"{role}_header") and getattr(self, role) is None:
+                raise InputError(f"--{role}-header names the columns of --{role}: give that too")
         inputs = [self.user, self.item, *self.served]
         names = [canonical_name(name) for name in inputs]
         outcomes = {canonical_name(label.column) for label in self.labels}
@@ -88,20 +98,25 @@ class Data:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """The keys of a `--config` file."""
+    """How a model is trained. Each field is also a key of a `--config` file.
+
+    Example:
+        >>> Settings(dim=64, columns={"postcode": "category"}).batch_size
+        256
+    """
 
     capacity: int | None = None  # Rows of the item cache. With None it fits the data, and grows.
-    dim: int = 32
-    batch_size: int = 256
+    dim: int = 32  # The width of a cached row.
+    batch_size: int = 256  # The events in a training step.
     learning_rate: float = 0.003  # Adam, for the dense layers.
     embedding_learning_rate: float = 0.1  # Adagrad, for the embedding tables.
     seed: int = 0
-    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Overrides of kinds.
+    columns: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Kinds, by column name.
     embedding_capacity: int | None = None  # Rows of each embedding table. None as for `capacity`.
     timeout: float = 0.1  # Seconds for which a step waits for a followed source.
-    checkpoint_interval: float = 60.0  # In seconds.
+    checkpoint_interval: float = 60.0  # Seconds between checkpoints.
     gate: bool = True  # Holds back a model that is clearly worse than the one being served.
-    keep: int | None = None  # Only this many snapshots, and no history of them or of checkpoints.
+    keep: int | None = None  # If set, only this many snapshots are kept, and no older versions.
     history: int = 32  # How many of a user's recent items are kept. 0 keeps none.
     negatives: int = 15  # Items sampled against each event of a log that has no labels.
 
@@ -124,7 +139,12 @@ class Settings:
 
     @classmethod
     def load(cls, file: Path | None = None, **flags: Any) -> Self:
-        """The settings of a TOML file, overridden by the `flags` that are not None."""
+        """Reads settings from a TOML file.
+
+        Args:
+            file: The file. With None, the defaults are used.
+            **flags: Settings that override the file's. One that is None is ignored.
+        """
         settings = cls()
         if file is not None:
             known = [field.name for field in dataclasses.fields(cls)]
@@ -138,7 +158,7 @@ class Settings:
         return dataclasses.replace(settings, **{k: v for k, v in flags.items() if v is not None})
 
     def deciding(self) -> dict[str, Any]:
-        """Those that cannot change when a run is resumed."""
+        """Internal: returns the settings that cannot change when a run is resumed."""
         free = (*_PACING, *_PUBLISHING, *_CAPACITIES)
         settings = {k: v for k, v in vars(self).items() if k not in free}
         # None stands for the default, so that a run which was saved without the key resumes.
@@ -146,5 +166,6 @@ class Settings:
         return settings | {"columns": dict(self.columns)}
 
     def kind_of(self, column: str) -> str | None:
+        """Internal: returns the kind that `columns` gives to `column`, however it is spelled."""
         kinds = {canonical_name(name): kind for name, kind in self.columns.items()}
         return kinds.get(canonical_name(column))

@@ -27,7 +27,8 @@ _CLOCKS = [
 ]
 _NAMED = ("%d %b %y", "%d %b %Y", "%d-%b-%y", "%d-%b-%Y", "%d/%b/%Y", "%b %d, %Y", "%b %d %Y")
 _COMPACT = ("%Y%m%d", "%y%m%d%H", "%Y%m%d%H", "%Y%m%d%H%M", "%Y%m%d%H%M%S", "%y%m%d")
-_YEARS = np.array(["1990", "2040"], "M8[us]").astype(np.int64)  # Of a date that looks like one.
+# Digits count as a date only between these years.
+_YEARS = np.array(["1990", "2040"], "M8[us]").astype(np.int64)
 _ORDERS = {True: "day", False: "month"}
 _FLAG = "--time-format"
 
@@ -38,7 +39,7 @@ def _with_clocks(dates: Iterable[str]) -> list[str]:
 
 
 def _numeric_formats(day_first: bool) -> list[str]:
-    # Two digits come first, since %Y takes 24 for the year 24.
+    # Try %y before %Y, which would read "24" as the year 24 AD.
     fields = ("%d", "%m") if day_first else ("%m", "%d")
     return _with_clocks(mark.join((*fields, year)) for year in ("%y", "%Y") for mark in "/.-")
 
@@ -148,6 +149,8 @@ def _is_day_first(parts: Iterable[pa.Array]) -> bool | None:
     seen = np.zeros((3, 0), np.int64)
     for part in parts:
         fields = pc.extract_regex(cells.as_text(part).unique(), _DAY_AND_MONTH).drop_null()
+        if not len(fields):  # A stray date among others is not worth reading a whole log for.
+            break
         found = [field.cast(pa.int64()).to_numpy() for field in fields.flatten()]
         first, second, year = seen = np.unique(np.hstack([seen, found]), axis=1)
         days, months = ((first > 12) & (second <= 12)).sum(), ((second > 12) & (first <= 12)).sum()

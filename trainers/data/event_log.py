@@ -29,7 +29,7 @@ _LEAST = 4000  # Cells in a sample, however wide.
 
 
 class EventLog:
-    """A log in order of time, in a file under `scratch`. Its memory does not follow its length.
+    """A log in order of time, in a scratch file. It takes the same memory however long it is.
 
     Args:
         parts: The events, in any order.
@@ -41,7 +41,7 @@ class EventLog:
     def __init__(
         self, parts: Iterable[Events], labels: int, features: Sequence[str], scratch: Path
     ) -> None:
-        # The user's names stay out of the file and the SQL.
+        # Columns are numbered, so that a user's column name never reaches SQL.
         self._labels = [f"label{i}" for i in range(labels)]
         self._features = {name: f"feature{i}" for i, name in enumerate(features)}
         self._types: dict[str, pa.DataType] = {}  # Of the features in the first part.
@@ -111,7 +111,7 @@ class EventLog:
         return Events(time, user, item, spellings, self._labels_of(rows), features)
 
     def digest(self) -> str:
-        """Returns a hash of the whole log's events in their order, whatever files they came from."""
+        """Returns a hash of all the log's events in order, whatever files they came from."""
         return self._digest.result()
 
     def sample(self, feature: str, stride: int) -> pa.Array:
@@ -131,7 +131,7 @@ class EventLog:
         return self._distinct_keys("item")
 
     def distinct_cells(self, feature: str) -> Iterator[pa.Array]:
-        """Yields a feature's cells in parts. Only lists and very many values come twice."""
+        """Yields a feature's cells in parts. Repeats are mostly left out."""
         parts = self._column(feature, 0, len(self))
         if feature in self._types and self._types[feature].num_fields:
             return parts

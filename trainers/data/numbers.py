@@ -32,7 +32,8 @@ def as_requested(feature: Feature, values: cells.Values) -> pa.Array:
     Only the feature's kind tells whether `12,39` is a number or a list.
     """
     column = cells.as_arrow(values)
-    if feature.kind not in ("number", "integer") or not _is_text(column):
+    # A feature of version 1 reads spreadsheets' numbers itself, and hashes them as written.
+    if feature.kind not in ("number", "integer") or feature.rules == 1 or not _is_text(column):
         return column
     floats = _as_floats(column) if feature.kind == "number" else None
     return plain_numbers(cells.as_text(column)) if floats is None else floats

@@ -67,7 +67,7 @@ class Part:
         try:
             with opened as path, connect() as database:
                 rows = database.sql(query, params={"path": path, **self.options})
-                # One batch is held back, so that a small file's faults come before its rows.
+                # Yield one batch late, so that a small file's errors are raised before its rows.
                 held, first_row = None, 0
                 for columns in gathered(rows.to_arrow_reader(PIECE_ROWS)):
                     if held:

@@ -70,7 +70,7 @@ class TimeColumn:
         if not (self._has_unix_times or (records.dates and records.dates.time_format)):
             refuse_compact(numbers, column)
         self._has_unix_times |= bool(len(numbers))
-        # A followed file has no first row to go by, and one odd cell must not condemn the rest.
+        # A followed file may mix units, so that one odd cell does not get the others rejected.
         if records.first_row is None or not (telling := numbers != 0).any():
             return from_unix(numbers)
         if self._unit is None:
