@@ -81,10 +81,7 @@ class EventClock:
         self._last = len(schedule.times) if live else schedule.offline
         self.now = int(schedule.times[self._wake - 1]) if self._wake else schedule.start
         self._taken = int(schedule.ends[self._wake - 1]) if self._wake else 0
-
-    @property
-    def ended(self) -> bool:
-        return self._wake == self._last
+        self.ended = self._wake == self._last
 
     def take(self, backlog: Backlog) -> Arrivals:
         start = self._taken
@@ -94,5 +91,6 @@ class EventClock:
                 self.now = due
             if self.now == due:
                 self._taken, self._wake = int(self._schedule.ends[self._wake]), self._wake + 1
+            self.ended = self._wake == self._last
             self._before(self.now)
         return Arrivals(self._events[start : self._taken], {})

@@ -135,7 +135,7 @@ class Rebuilt(Direct):
 
     def cost(self, training: Cost) -> Cost:
         """Plain training, and the tower's time for every row of every rebuild and job."""
-        plain, rows = self.learner.cost_without_cache, self._published_rows()
+        plain, rows = self.plain_cost(training), self._published_rows()
         seconds = plain.publish_seconds + rows * self._seconds_per_row()
         return plain._replace(publish_seconds=seconds, publish_rows=rows)
 
@@ -208,7 +208,7 @@ class Rebuilt(Direct):
         variables, structure = jax.tree.flatten(state)
         for position, value in zip(self._tower_variables, tower, strict=True):
             variables[position] = value
-        return nnx.merge(graph, structure.unflatten(variables))
+        return nnx.merge(graph, jax.tree.unflatten(structure, variables))
 
     def _cached_rows(self, model: Model, tokens: Tokens) -> Array:
         return round_trip(self.harness.embed(model, "item", tokens))

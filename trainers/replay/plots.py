@@ -58,7 +58,8 @@ def recall_over_time(records: Mapping[str, Record]) -> bytes:
     figure, (axes,) = _figure(1, 3.4)
     for name, style in _main_styles():
         values = [span["recall_at_10"] for span in records[name]["over_time"]]
-        axes.plot(_ends(records), values, label=name, **style | {"marker": None})
+        style = style | {"marker": None}
+        axes.plot(_ends(records), values, label=name, **style)
     axes.set(ylabel="Recall at 10")
     _label_dates(axes)
     axes.legend(frameon=False)

@@ -65,6 +65,14 @@ class Server:
         """What this system spends, given what the replay's `training` did."""
         return training
 
+    def plain_cost(self, training: Cost) -> Cost:
+        """Training and streaming with no cache. It is less work, however noisy the timing."""
+        plain = self.learner.cost_without_cache
+        return plain._replace(
+            train_seconds=min(plain.train_seconds, training.train_seconds),
+            publish_seconds=min(plain.publish_seconds, training.publish_seconds),
+        )
+
     def trainer_times(self, times: np.ndarray) -> np.ndarray:
         """The time of the last step that each request can be served from."""
         return times - microseconds(self.delays.serving_delay)
@@ -121,7 +129,7 @@ class Towers(Direct):
         return np.stack([self.trainer_times(times), np.full(len(times), self.learner.steps)], 1)
 
     def cost(self, training: Cost) -> Cost:
-        return self.learner.cost_without_cache
+        return self.plain_cost(training)
 
 
 class Streamed(Server):

@@ -34,8 +34,8 @@ def _of_lists(records: Mapping[str, Record]) -> Iterator[tuple[str, str]]:
     low, high = (f"{1000 * bound:+z.1f}" for bound in gain["interval"])
     yield (
         _conclusion(gain, "recommends"),
-        f"{evidence} That is {1000 * gain['value']:+z.1f} choices caught in every 1,000. With 95%"
-        f" confidence the true figure is between {low} and {high}, {_sureness(gain)}.",
+        f"{evidence} In every 1,000 choices, that is a difference of {1000 * gain['value']:+z.1f}."
+        f" With 95% confidence it is between {low} and {high}, {_sureness(gain)}.",
     )
     parts = {key: ours[key]["versus"][CONVENTIONAL]["recall_at_10"] for key in _PARTS}
     sentences = [
@@ -44,7 +44,7 @@ def _of_lists(records: Mapping[str, Record]) -> Iterator[tuple[str, str]]:
         for key, estimate in parts.items()
         if ours[key]["events"]
     ]
-    yield _where(ours, parts), " ".join([*sentences, *_misses(ours, theirs)])
+    yield _where(ours, parts), " ".join([*_misses(ours, theirs), *sentences])
 
 
 def _of_label(records: Mapping[str, Record], label: str) -> Iterator[tuple[str, str]]:
@@ -72,7 +72,7 @@ def _of_label(records: Mapping[str, Record], label: str) -> Iterator[tuple[str, 
         for key, estimate in parts.items()
         if estimate["value"] is not None
     ]
-    yield _where(ours, parts), " ".join([*sentences, *_misses(ours, theirs)])
+    yield _where(ours, parts), " ".join([*_misses(ours, theirs), *sentences])
 
 
 def _of_compute(records: Mapping[str, Record]) -> Iterator[tuple[str, str]]:
@@ -92,9 +92,9 @@ def _of_compute(records: Mapping[str, Record]) -> Iterator[tuple[str, str]]:
     )
     yield (
         f"The memory layer takes {amount} compute to train and publish.",
-        f"That is an estimated {ours:,.1f} CPU seconds on this machine, against {theirs:,.1f} for"
-        " the conventional system, whose rebuilds cost more as the catalogue and the item tower"
-        " grow.",
+        f"That is a rough estimate: {ours:,.1f} CPU seconds on this machine, against"
+        f" {theirs:,.1f} for the conventional system, whose rebuilds cost more as the catalogue and"
+        " the model grow.",
     )
 
 
@@ -112,7 +112,7 @@ def _conclusion(gain: Record, does: str) -> str:
 def _sureness(estimate: Record) -> str:
     if estimate["interval"] is None:
         return "on too few events to judge"
-    return "which is more than chance" if _sign(estimate) else "which could be chance"
+    return "too large a gap to be chance" if _sign(estimate) else "a gap that could be chance"
 
 
 def _where(ours: Record, parts: Mapping[str, Record]) -> str:
@@ -139,8 +139,8 @@ def _misses(ours: Record, theirs: Record) -> Iterator[str]:
     if ours["new_items"]["events"]:
         held, held_late = (record["new_items"]["hit_rate"] for record in (ours, theirs))
         yield (
-            f"The memory layer already held the new item {held:.1%} of the time, and the"
-            f" conventional cache {held_late:.1%}."
+            f"When an event fell on a new item, the memory layer already had that item {held:.1%}"
+            f" of the time, and the conventional cache {held_late:.1%}."
         )
 
 
