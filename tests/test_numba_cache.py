@@ -90,3 +90,34 @@ def test_a_folder_that_another_user_made_first_is_not_used(machine, monkeypatch)
     monkeypatch.setenv("XDG_CACHE_HOME", str(machine / "home"))
     assert caching._folder.__wrapped__().is_relative_to(machine / "home")
     assert not list(theirs.iterdir())
+
+
+# Before each link, the only free pages near the top of memory are a few, with 2 GiB taken below.
+FRAGMENTED = """
+import ctypes
+from jmemlayer.kernels.numba import caching
+
+libc = ctypes.CDLL(None)
+libc.mmap.restype = word = ctypes.c_int64
+libc.mmap.argtypes, libc.munmap.argtypes = [word] * 6, [word] * 2
+code = caching._machine_code("handlers.locate", "void(int64, int64, int64)")
+caching._machine_code = lambda *_: code
+
+def reserve(size):
+    return libc.mmap(0, size, 0, 0x22, -1, 0)
+
+for pages in range(1, 8):
+    hole = reserve(2**32) + 2**32 - 2**20
+    for size in (2**bits for bits in range(30, 11, -1)):
+        while (address := reserve(size)) > hole - 2**31:
+            pass
+        libc.munmap(address, size)
+    libc.munmap(hole, 4096 * pages)
+    assert caching.address_of(f"copy.{pages}", "")
+"""
+
+
+@pytest.mark.slow
+def test_a_kernel_links_where_free_memory_lies_far_apart():
+    done = subprocess.run([sys.executable, "-c", FRAGMENTED], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -30,7 +30,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
-_LINKER = binding.create_lljit_compiler()
+# JITLink keeps a kernel's code and constants together. LLVM's older linker maps them separately,
+# and aborts the process if they land more than 2 GiB apart.
+_LINKER = binding.create_lljit_compiler(use_jit_link=True)
 _LIBRARIES: list[Any] = []  # Keeps the machine code alive.
 
 
