@@ -73,6 +73,15 @@ def _given_dialect(
     return Dialect(names, separator, int(has_one), compression)
 
 
+def is_simple(path: Path, header: Dialect) -> bool:
+    """Whether each line is one row, so that DuckDB can safely read several parts of it at once."""
+    if header.compression or header.line > 1:
+        return False
+    with path.open("rb") as file:
+        blocks = iter(lambda: file.read(_BLOCK), b"")
+        return not any(b'"' in block or b"\r" in block for block in blocks)
+
+
 @contextlib.contextmanager
 def rows_below(path: Path, header: Dialect) -> Iterator[str]:
     """The name of a pipe with the rest of the file, in which every line ends alike.

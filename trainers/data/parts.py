@@ -54,19 +54,14 @@ class Part:
         file, every = self.header.file, self.header.names
         chosen = [i for i, name in enumerate(every) if wanted(name)] or range(len(every))
         names, aliases = [every[i] for i in chosen], [f"c{i}" for i in range(self.width)]
-        options = "".join(f", {key} = ${key}" for key in self.options)
+        arguments = "".join(f", {key} = ${key}" for key in self.options)
         query = f"SELECT {', '.join(self.expressions[i] for i in chosen)}"
-        query += f" FROM {self.function}($path{options}) AS part({', '.join(aliases)})"
+        query += f" FROM {self.function}($path{arguments}) AS part({', '.join(aliases)})"
         if self.dialect:
             query += " WHERE " + " OR ".join(f"trim({alias}) <> ''" for alias in aliases)
-        opened = (
-            csv_text.rows_below(file, self.dialect)
-            if self.dialect
-            else contextlib.nullcontext(literal_path(file))
-        )
         try:
-            with opened as path, connect() as database:
-                rows = database.sql(query, params={"path": path, **self.options})
+            with self._opened() as (path, options, lines_above), connect() as database:
+                rows = database.sql(query, params={"path": path, **options})
                 # Yield one batch late, so that a small file's errors are raised before its rows.
                 held, first_row = None, 0
                 for columns in gathered(rows.to_arrow_reader(PIECE_ROWS)):
@@ -74,7 +69,7 @@ class Part:
                         yield held
                     held = Records(self.header, columns.rename_columns(names), first_row)
                     first_row += len(columns)
-                rejects = _rejects(database, self.dialect.line) if self.dialect else []
+                rejects = _rejects(database, lines_above) if self.dialect else []
         except (duckdb.Error, pa.ArrowException, OSError) as error:
             raise _unreadable(file, error) from None
         for line, kind, message, text, truncated in rejects:
@@ -85,6 +80,18 @@ class Part:
             on_reject(cause, text.strip())
         if held:
             yield held
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[str, dict[str, Any], int]]:
+        """The path and the options for DuckDB, and how many of the first lines it never sees."""
+        file, dialect = self.header.file, self.dialect
+        if dialect is None:
+            yield literal_path(file), self.options, 0
+        elif csv_text.is_simple(file, dialect):
+            yield literal_path(file), self.options | {"skip": dialect.line}, 0
+        else:
+            with csv_text.rows_below(file, dialect) as pipe:
+                yield pipe, self.options, dialect.line
 
 
 def open_parts(path: Path, columns: Columns) -> list[Part]:
@@ -222,6 +229,7 @@ def _open_csv(path: Path, columns: Columns) -> Part:
     options = {
         "auto_detect": False,
         "header": False,
+        "skip": 0,
         "sep": dialect.separator,
         "quote": '"',
         "escape": '"',

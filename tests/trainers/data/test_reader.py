@@ -150,6 +150,7 @@ GOOD = "u,1,1700000000,1,2.5,a\n"
         (HEADER.replace("tags", "x") + GOOD, "column 'tags' is missing"),
         (HEADER.replace("tags", "tags,time") + GOOD.replace("a", "a,1"), "'time' appears 2 times"),
         (HEADER + GOOD + "u,1,1700000000\n", "line 3: Expected Number of Columns: 6"),
+        ("Title\n" + HEADER + GOOD + "u,1\n", "line 4: Expected Number of Columns: 6"),
         (HEADER + GOOD + "u,1,soon,1,,\n", "column 'time', data row 2: 'soon' is not a time"),
         (HEADER + "u,1,01/02/2024,1,,\n", "column 'time', .*day or the month first"),
         (HEADER + GOOD + "u,1,1700000000000,1,,\n", "not a Unix time in seconds"),
