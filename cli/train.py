@@ -24,7 +24,7 @@ def demo(
     display.say("The data is synthetic: a generated feed with arriving items, authors and drift.")
     with one_line_errors(), display.progress_bar() as progress:
         shown = run_demo(out, progress)
-    display.show_result(shown.result)
+    display.show_result(shown.result, whole=True)
     display.say("One request. Brand-new items miss the cache, and are scored from their author:")
     display.show_table(list(shown.candidates[0]), (row.values() for row in shown.candidates))
     show_comparison(shown.comparison.records)
