@@ -26,7 +26,7 @@ def logistic_regression_ne(events, time, item, label, columns, items):
         values = np.unique(log[name].to_numpy().astype(str), return_inverse=True)[1]
         codes[:, number] = values + codes.max() + 1
     labels, half = log[label].to_numpy() == 1, len(log) // 2
-    return min(ne(_fit(codes, labels, rate)[half:], labels[half:]) for rate in (0.05, 0.1, 0.2))
+    return min(ne(_fit(codes, labels, rate)[half:], labels[half:]) for rate in (0.1, 0.3, 1.0))
 
 
 def _fit(codes, labels, rate):
