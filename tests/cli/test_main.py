@@ -88,7 +88,7 @@ def test_kuairand_beats_logistic_regression(tmp_path, monkeypatch):
     metrics = json.loads((tmp_path / "metrics.json").read_text())
     assert (metrics["events"], metrics["hit_rate"]) == (228_329, 1)
     events, items = (next(KUAIRAND.glob(start)) for start in ("log_standard*", "video_features*"))
-    columns = "user_id", "video_id", "tab", "tag", "author_id"
+    columns = "user_id", "video_id", "tab", "tag"  # With `author_id` too, it does worse.
     assert metrics["labels"]["is_click"]["served_ne"] < baselines.logistic_regression_ne(
         events, "time_ms", "video_id", "is_click", columns, items
     )

@@ -26,7 +26,7 @@ def logistic_regression_ne(events, time, item, label, columns, items):
         values = np.unique(log[name].to_numpy().astype(str), return_inverse=True)[1]
         codes[:, number] = values + codes.max() + 1
     labels, half = log[label].to_numpy() == 1, len(log) // 2
-    return min(ne(_fit(codes, labels, rate)[half:], labels[half:]) for rate in (0.1, 0.3, 1.0))
+    return min(ne(_fit(codes, labels, rate)[half:], labels[half:]) for rate in (0.1, 0.2, 0.3))
 
 
 def _fit(codes, labels, rate):
@@ -36,7 +36,8 @@ def _fit(codes, labels, rate):
         logits[batch] = weights[codes[batch]].sum(axis=1)
         errors = 1 / (1 + np.exp(-logits[batch])) - labels[batch]
         touched, places = np.unique(codes[batch].ravel(), return_inverse=True)
-        gradient = np.bincount(places, errors.repeat(codes.shape[1]))
-        squares[touched] += gradient**2
+        errors = errors.repeat(codes.shape[1])
+        gradient = np.bincount(places, errors)
+        squares[touched] += np.bincount(places, errors**2)
         weights[touched] -= rate * gradient / np.sqrt(squares[touched])
     return logits
