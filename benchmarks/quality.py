@@ -45,7 +45,7 @@ def cases(folder):
     for width in (384, 4096):
         name = f"vector of independent elements: {width}"
         yield name, functools.partial(vectors, "item", width, factors=width)
-    yield "text", functools.partial(known, known_logs.titles)
+    yield "titles", functools.partial(known, known_logs.titles)
 
 
 def without_always_on(data):
