@@ -15,6 +15,9 @@ from jmemlayer.trainers.ranker.screening import Screen
 from jmemlayer.trainers.ranker.signals import Signals
 from jmemlayer.trainers.ranker.tower import Tower, are_known, texts_among, with_words_weighed
 
+# A softmax over many candidates gives each a small gradient, from which a tower learns too slowly.
+_RANKING_GAIN = 3.0
+
 
 class Ranker(Model):
     """Scores a user and an item for each label.
@@ -27,6 +30,7 @@ class Ranker(Model):
     def __init__(self, setup: Setup, rngs: nnx.Rngs) -> None:
         schema, encoding, dim = setup.schema, setup.schema.encoding, setup.settings.dim
         labelled = not schema.positives_only  # Without labels, `loss` is never called.
+        self._gain = 1.0 if labelled else _RANKING_GAIN
         self.embeddings = setup.embedding(len(encoding.labels) + dim, used_by="logits")
         self.tower_embeddings = setup.embedding(dim, used_by="towers")
         self.item_tower = Tower(dim, schema.item_features, labelled, rngs)
@@ -47,7 +51,7 @@ class Ranker(Model):
         self._users_have_vectors = any(feature.kind == "vector" for feature in of_users)
 
     def embed_items(self, features: Mapping[str, Tokens]) -> Array:
-        return self.item_tower(self.tower_embeddings, features)
+        return self._gain * self.item_tower(self.tower_embeddings, features)
 
     def embed_users(self, features: Mapping[str, Tokens]) -> Array:
         assert self.user_tower is not None
