@@ -86,6 +86,8 @@ class Capture:
         for path, layer in self._layers.items():
             if layer.on_change is not None:
                 raise RuntimeError(f"{path!r} is already streamed: close that Streamer first")
+        # Read now: `nnx.jit` empties a layer for a moment, while another thread may be cutting.
+        self._takes_gradients = {p: layer.rule.takes_gradients for p, layer in self._layers.items()}
         self._replaced: dict[str, str] = {}  # The tables that changed in other ways, and how.
         self._clock, self._keeps = clock, processes.is_first()
         self._lock = threading.RLock()  # Never taken by a callback: its holder may await a step.
@@ -260,7 +262,7 @@ class Capture:
         self._replaced[path] = "was replaced"
 
     def _channel(self, path: str) -> Channel:
-        together = self._gated or self._layers[path].rule.takes_gradients
+        together = self._gated or self._takes_gradients[path]
         return Channel.PARAMETERS if together else Channel.CACHE
 
     def _enqueue(self, item: Record | _Observation) -> None:
