@@ -3,14 +3,13 @@
 Each takes those smaller kernels as `run`, and defines what a fused form must compute.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from jmemlayer.jax_internals.ordering import after
-from jmemlayer.kernels import xla
+from jmemlayer.kernels import hashing, xla
 
 
 def locate(run: Any, tags: Array, keys: Array, query_keys: Array, **window: int) -> list[Array]:
@@ -115,7 +114,7 @@ def pool(
     offsets: Array,
     extras: dict[str, Array],
     *,
-    missing: Callable[[Array, Array, Array], Array] | None,
+    missing: hashing.InitialValues | None,
 ) -> Array:
     """For each list, the float32 sum of the rows at `slots[offsets[i]:offsets[i + 1]]`.
 
@@ -123,7 +122,7 @@ def pool(
         run: The smaller kernels.
         rows, slots, offsets: A column, int32[n], and ascending int32[lists + 1].
         extras: Any of "scales" for int8 rows, float32[n] "weights", and uint32[n, 2] "keys".
-        missing: From a key's two words and an element's index, the value for a slot of -1.
+        missing: Gives the row for a slot of -1, from its key. Without it, that row is zeros.
     """
     if "scales" in extras:
         values = run.gather_dequantized(rows, extras["scales"], slots)

@@ -63,7 +63,7 @@ def pool(
     slots: Array,
     offsets: Array,
     extras: Columns,
-    missing: Callable[..., Array] | None,
+    missing: hashing.InitialValues | None,
 ) -> Array:
     """Runs the `pool` kernel on a table that is not sharded."""
     extras = extras | ({"scales": arrays["scales"]} if spec.is_int8 else {})

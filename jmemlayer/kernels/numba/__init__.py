@@ -256,7 +256,7 @@ def search(
     operands = rows, scales, allowed, start, queries, counters, sieve.queries, sieve.units
     body = f"search_handlers.{'screen' if sieve.screens else 'scan'}_{rows.dtype.name}"
     call = jax.ffi.ffi_call(ffi.register(body), results, input_output_aliases={6: 2})
-    return call(ffi.plan(body, *plan), *operands)[:2]
+    return list(call(ffi.plan(body, *plan), *operands)[:2])
 
 
 def _call(body: str, plan: tuple[Any, ...], results: Any, *operands: Any, in_place: int = 0) -> Any:
@@ -324,7 +324,7 @@ def _dequantized(codes: Array, scales: Array, count: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct((count, codes.shape[1]), jnp.float32)
 
 
-def _expect(array: Array, dtype: Any, *shape: int) -> None:
+def _expect(array: Any, dtype: Any, *shape: int) -> None:
     if (array.dtype, array.shape) != (dtype, shape):
         raise TypeError(
             f"expected {jnp.dtype(dtype)}{list(shape)}, not {array.dtype}{list(array.shape)}"
