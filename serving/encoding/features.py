@@ -142,6 +142,7 @@ class Feature:
     def unknown(self, rows: int) -> dict[str, np.ndarray]:
         """Internal: what `arrays` returns for empty cells."""
         shape = rows, self.width
+        arrays: dict[str, np.ndarray]
         arrays = {"ids": np.zeros(shape, np.int64), "weights": np.zeros(shape, np.float32)}
         if self.kind == "vector":
             arrays["values"] = np.zeros((rows, self.length), np.float32)
