@@ -112,7 +112,11 @@ def _conclusion(gain: Record, does: str) -> str:
 def _sureness(estimate: Record) -> str:
     if estimate["interval"] is None:
         return "on too few events to judge"
-    return "too large a gap to be chance" if _sign(estimate) else "a gap that could be chance"
+    return (
+        "too large a difference to be chance"
+        if _sign(estimate)
+        else "a difference that could be chance"
+    )
 
 
 def _where(ours: Record, parts: Mapping[str, Record]) -> str:

@@ -112,7 +112,7 @@ def test_recall_and_mrr_are_of_the_right_events():
     assert 0 < lead["interval"][0] < lead["value"] < lead["interval"][1]
     assert ours["older_items"]["versus"]["conventional"]["mrr"] == {"value": 0, "interval": [0, 0]}
     assert "recommends better than" in said(records)
-    assert f"{hits[ages < 300].mean():.1%} against 0.0%, too large a gap" in said(records)
+    assert f"{hits[ages < 300].mean():.1%} against 0.0%, too large a" in said(records)
 
 
 def test_a_loss_is_called_a_loss():
