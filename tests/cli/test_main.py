@@ -65,7 +65,7 @@ TRAIN = "train --user u --item i --time t --label y --devices 1"
 )
 def test_an_error_is_one_line_and_leaves_nothing(tmp_path, monkeypatch, line, message):
     monkeypatch.chdir(tmp_path)
-    Path("log.csv").write_text("u,i,t,y\n1,1,1,1\n")
+    Path("log.csv").write_text("u,i,t,y\n1,1,1,0\n")
     result = jmemlayer(line)
     assert result.exit_code == 1
     (error,) = result.stderr.splitlines()
