@@ -148,7 +148,7 @@ def sum_to_leaders(values: Array, leaders: Array, *, interpret: bool = False) ->
     return sum_runs(values, order, starts, ends, blocks=blocks, interpret=interpret)
 
 
-@partial(jax.jit, static_argnames=("conclude", "interpret"))
+@partial(jax.jit, static_argnames=("conclude", "dtypes", "interpret"))
 def tally(
     counters: Array,
     shared: Sequence[Array],
