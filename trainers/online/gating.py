@@ -41,7 +41,9 @@ class SampleScorer:
         schema, zero = self._batcher.schema, np.zeros(1, np.int64)
         blank = {feature.name: pa.nulls(1, pa.string()) for feature in schema.event_features}
         event = Events(zero, zero, zero, np.zeros(1, "S1"), np.zeros((1, 1), bool), blank)
-        records = (np.zeros((1, x.width), np.int64) for x in self._trainer.harness.records.values())
+        records = (
+            np.zeros((1, x.width), np.int64) for x in self._trainer.harness.sides.records.values()
+        )
         self._run(*self._padded(event, Circumstances(*records, offsets=zero)))
 
     def _padded(self, events: Events, circumstances: Circumstances) -> Any:

@@ -17,18 +17,17 @@ import jmemlayer as jml
 from jmemlayer import serving
 from jmemlayer.kernels import hashing
 from jmemlayer.layers.table_layer import table_layers
-from jmemlayer.serving.encoding.features import Feature, Tokens, as_tokens
-from jmemlayer.serving.id_rules import UNKNOWN_USER, hash_text
+from jmemlayer.serving.encoding.features import Feature, Tokens
 from jmemlayer.trainers.config import Settings
 from jmemlayer.trainers.data.catalogue import tower_columns
 from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.online import cluster, interface, probing, ranking
-from jmemlayer.trainers.online.activity import TABLES, RecordLayout, Role, Seen
+from jmemlayer.trainers.online.activity import TABLES, Role, Seen
 from jmemlayer.trainers.online.index import INDEX, INDEX_SHARE, IndexBatch, Layout
 from jmemlayer.trainers.online.interface import ModelError, expect_array, explaining
 from jmemlayer.trainers.online.model import Model, Setup, Side
+from jmemlayer.trainers.online.sides import Sides, masked
 from jmemlayer.trainers.online.step_arrays import StepBatch, TowerBatch
-from jmemlayer.trainers.online.tokens import id_tokens
 
 _SWITCHES = ("deterministic", "use_running_average")  # Those that `nnx.Module.eval` sets.
 _ONE_USER = (
@@ -68,7 +67,7 @@ class Harness:
         self.schema, self.settings, self.mesh = schema, settings, mesh
         self._class, self._variant, self.name = model_class, variant, model_class.__name__
         self._layout = Layout.of(schema)
-        self.records = {role: RecordLayout.of(schema, role) for role in TABLES}
+        self.sides = Sides(schema, settings.dim)
 
     def with_schema(self, schema: Schema) -> Harness:
         return Harness(self._class, schema, self.settings, self.mesh, self._variant)
@@ -102,7 +101,7 @@ class Harness:
         if self.schema.user_features:
             model.user_memory = memory(capacities.user_memory)
         for role, capacity in (("item", capacities.item_memory), ("user", capacities.users)):
-            if width := self.records[role].width:
+            if width := self.sides.records[role].width:
                 # Only the features are used, but a table must have rows.
                 table = jml.MemoryLayer(
                     capacity, 1, num_features=width, dtype="int8", mesh=self.mesh
@@ -150,7 +149,7 @@ class Harness:
         cached = (
             model.user_memory.read(inputs[encoding.user]) if self.schema.user_features else None
         )
-        user = self._side(model, "user", inputs, cached and cached[:2])
+        user = self.sides.build(model, "user", inputs, cached and cached[:2])
         queries, shape = (
             self._searching(model, "search_queries", user),
             (1, len(encoding.labels), width),
@@ -166,7 +165,7 @@ class Harness:
         features = self._layout.merged(given, batch.certain, model.item_index.read(ids).features)
         cached = model.item_memory.read(self._item_keys(ids))
         inputs = self._candidates(ids, features) | {self.schema.encoding.time or "": now}
-        item = self._side(model, "item", inputs, cached[:2])
+        item = self.sides.build(model, "item", inputs, cached[:2])
         vectors = self._searching(model, "search_vectors", item)
 
         @jml.committing
@@ -204,11 +203,11 @@ class Harness:
         size, labels = batch.labels.shape
         seen, inputs = batch.seen or Seen(None, None), batch.inputs
         cached = batch.users and self.cache(model, "user", batch.users, size)
-        user = self._side(model, "user", inputs, cached, batch.mask, seen.user)
+        user = self.sides.build(model, "user", inputs, cached, batch.mask, seen.user)
         if batch.candidates:
             return self._ranking_loss(model, batch, user)
         cached = self.cache(model, "item", batch.items, size)
-        item = self._side(model, "item", inputs, cached, batch.mask, seen.item)
+        item = self.sides.build(model, "item", inputs, cached, batch.mask, seen.item)
         item = item._replace(columns=self._columns("item", batch.items.tokens, size))
         if batch.users:
             user = user._replace(columns=self._columns("user", batch.users.tokens, size))
@@ -225,7 +224,7 @@ class Harness:
         self, model: Model, role: Role, batch: TowerBatch, events: int = 0, write: bool = True
     ) -> Sequence[Array]:
         """Writes a tower's output. Returns the rows and `found` of the first `events`."""
-        tokens = _masked(batch.tokens, batch.mask)
+        tokens = masked(batch.tokens, batch.mask)
         rows, store = self.embed(model, role, tokens), None
         if events and _switches(model):
             # The cache keeps the output without dropout, and the loss sees the one with it.
@@ -242,14 +241,8 @@ class Harness:
         if not self._variant.hashed:  # Other items may share the row.
             model.item_memory.delete(ids, mask=mask)
         model.item_index.delete(ids, mask=mask)
-        if self.records["item"].width:
+        if self.sides.records["item"].width:
             getattr(model, TABLES["item"]).delete(ids, mask=mask)
-
-    def recall(self, model: Model, role: Role, ids: jml.Int64) -> jml.Int64:
-        """The activity records of some items or users."""
-        if not self.records[role].width:
-            return self.records[role].blank(ids.shape[0])
-        return getattr(model, TABLES[role]).read(ids).features
 
     def _ranking_loss(self, model: Model, batch: StepBatch, user: Side) -> tuple[Array, Array]:
         """Scores each event's user with every one of its candidates."""
@@ -269,7 +262,7 @@ class Harness:
 
         if encoding.time:
             inputs[encoding.time] = repeated(batch.inputs[encoding.time])
-        item = self._side(model, "item", inputs, cached, exists, candidates.records)
+        item = self.sides.build(model, "item", inputs, cached, exists, candidates.records)
         logits = self._checked_logits(model, repeated(user), item, training=True)
         losses, asked = ranking.loss(logits, candidates, batch.labels)
         return jnp.where(batch.mask, losses, 0).sum(), asked
@@ -283,7 +276,7 @@ class Harness:
             with explaining(f"{self.name}.{method}"), _evaluating(model):
                 return getattr(model, method)(side)
         logits = functools.partial(self._checked_logits, model)
-        return getattr(probing, method)(logits, self._unknown, side)
+        return getattr(probing, method)(logits, self.sides.unknown, side)
 
     def _index_width(self, model: Model) -> int:
         encoding, dim = self.schema.encoding, self.settings.dim
@@ -292,7 +285,7 @@ class Harness:
         graph, state = nnx.split(model)
 
         def width(state: nnx.State) -> Array:
-            item = self._unknown("item", jnp.zeros((2, dim)))
+            item = self.sides.unknown("item", jnp.zeros((2, dim)))
             vectors = self._searching(nnx.merge(graph, state), "search_vectors", item)
             shape = 2, getattr(vectors, "shape", [dim])[-1]
             meaning = "That is a row of any width for each item."
@@ -320,8 +313,8 @@ class Harness:
         seen = seen or Seen(None, None)
         return self._checked_logits(
             model,
-            self._side(model, "user", inputs, user, records=seen.user),
-            self._side(model, "item", inputs, item, records=seen.item),
+            self.sides.build(model, "user", inputs, user, records=seen.user),
+            self.sides.build(model, "item", inputs, item, records=seen.item),
         )
 
     def _checked_logits(
@@ -334,62 +327,11 @@ class Harness:
         meaning = "That is a row for each item and a column for each label, even if there is one."
         return expect_array(f"{self.name}.logits", logits, shape, meaning)
 
-    def _side(
-        self,
-        model: Any,
-        role: Role,
-        inputs: Mapping[str, Any],
-        cached: Any,
-        mask: Array | None = None,
-        records: jml.Int64 | None = None,
-    ) -> Side:
-        """`cached` is a cache's rows and `found`, or None for users who have no cache.
-
-        Without `records`, the activity is read from the model's tables.
-        """
-        encoding = self.schema.encoding
-        ids = inputs[getattr(encoding, role)]
-        size, features = ids.shape[0], encoding.context if role == "user" else encoding.always_on
-        nothing = jnp.zeros((size, self.settings.dim), jnp.float32), jnp.zeros(size, bool)
-        known = ids != jml.int64(UNKNOWN_USER) if role == "user" else jnp.ones(size, bool)
-        token = id_tokens(role, ids[:, None], jnp.asarray(known, jnp.float32)[:, None])
-        columns = {feature.name: _masked(inputs[feature.name], mask) for feature in features}
-        records = self.recall(model, role, ids) if records is None else records
-        activity, entries = self.records[role].describe(records, inputs.get(encoding.time or ""))
-        side = Side(_masked(token, mask), columns, *(cached or nothing), activity)
-        if role == "user":
-            return side._replace(history=entries)
-        return side._replace(cached={k: _first(columns.get(k), v) for k, v in entries.items()})
-
-    def _unknown(self, role: Role, rows: Array) -> Side:
-        """What a request gives for an ID that training never met, if it leaves every column out."""
-        encoding, size = self.schema.encoding, len(rows)
-        inputs: dict[str, Any] = {f.name: as_tokens(f.unknown(size)) for f in encoding.features}
-        inputs[getattr(encoding, role)] = jml.int64([int(hash_text("id:unknown"))] * size)
-        inputs[encoding.time or ""] = jml.int64([0])
-        cached = rows, jnp.full(size, role == "item")
-        blank = self.records[role].blank(size)
-        return self._side(None, role, jax.tree.map(jnp.asarray, inputs), cached, records=blank)
-
     def _item_keys(self, ids: jml.Int64) -> jml.Int64:
         if not self._variant.hashed:
             return ids
         folded = hashing.uniform(ids.words, jnp.uint32(0)) * self.schema.capacities.item_memory
         return jml.Int64.from_int32(folded.astype(jnp.uint32))
-
-
-def _first(requested: Tokens | None, cached: Tokens) -> Tokens:
-    """A column's first token as the request gives it, or failing that as it was cached."""
-    if requested is None:
-        return cached
-    given = requested["weights"][:, :1] > 0
-    words = jnp.where(given[..., None], requested["ids"].words[:, :1], cached["ids"].words)
-    return {"ids": jml.Int64(words), "weights": jnp.maximum(given, cached["weights"])}
-
-
-def _masked(tokens: Tokens, mask: Array | None) -> Tokens:
-    """Padding gets no weight, so that its tokens enter no table."""
-    return tokens if mask is None else {**tokens, "weights": tokens["weights"] * mask[:, None]}
 
 
 def _switches(model: Model) -> list[tuple[nnx.Module, str]]:

@@ -49,10 +49,8 @@ class Loop:
     ) -> None:
         self.clock, self.batcher, self.trainer, self.tally = clock, batcher, trainer, tally
         self._publish, self._on_events = publish, on_events
-        self._witness, self._unwitnessed = (
-            witness,
-            collections.deque[tuple[Events, Circumstances]](),
-        )
+        self._witness = witness
+        self._under_way = collections.deque[tuple[Events, Circumstances]]()
         self._brief = trainer.brief = brief
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
@@ -69,7 +67,8 @@ class Loop:
         if steps:
             self._start(steps)
         self._count(outputs)
-        self.tally.add_steps(steps)
+        # A step with neither events nor pool rows would change nothing, so it is only counted.
+        self.tally.add_steps(*((steps.pool_rows, steps.with_events) if steps else (np.zeros(1), 0)))
         if self.clock.live or self.ended:
             self.settle()  # The next turn may wait, and predictors must not.
         return steps
@@ -116,7 +115,7 @@ class Loop:
         seen, written = steps.happenings.apply(trainer.recall)
         batches, circumstances = steps.completed(seen)
         if len(steps.scored):
-            self._unwitnessed.append((steps.scored, circumstances))
+            self._under_way.append((steps.scored, circumstances))
         for start in range(0, len(batches.mask), size):
             whole = size == len(batches.mask)
             part = batches if whole else jax.tree.map(lambda x, i=start: x[i : i + size], batches)
@@ -165,7 +164,7 @@ class Loop:
             predictions = Predictions(*predicted)
             refuse_divergence(predictions.train_logits)
             if len(labels):
-                events, circumstances = self._unwitnessed.popleft()
+                events, circumstances = self._under_way.popleft()
                 predictions = predictions.less(circumstances.offsets)
                 if self._witness:
                     self._witness(events, predictions, circumstances)

@@ -4,15 +4,12 @@ import collections
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jmemlayer.storage.processes import Arrays
 from jmemlayer.trainers.errors import InputError
-
-if TYPE_CHECKING:
-    from jmemlayer.trainers.online.batches import Steps
 
 FORMAT_VERSION = 1
 WINDOW_EVENTS = 10_000
@@ -133,12 +130,11 @@ class Tally:
         self.lost: collections.Counter[str] = collections.Counter()  # Evicted or refused, by table.
         self.sizes: dict[str, int] = {}  # The IDs in each table.
 
-    def add_steps(self, steps: Steps | None) -> None:
-        """A step of two dummy batches would change nothing, so it is counted and never run."""
-        pool_rows = steps.pool_rows if steps else np.zeros(1)
+    def add_steps(self, pool_rows: np.ndarray, with_events: int) -> None:
+        """Counts steps, from the rows that the pool gave to each and how many had events."""
         self.steps.update(
             all=len(pool_rows),
-            dummy=len(pool_rows) - (steps.with_events if steps else 0),
+            dummy=len(pool_rows) - with_events,
             pool_dummy=int((pool_rows == 0).sum()),
         )
 

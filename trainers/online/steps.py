@@ -191,7 +191,7 @@ class Trainer:
 
     def recall(self, keys: Mapping[Role, np.ndarray]) -> dict[Role, np.ndarray]:
         """The activity records of these items and users."""
-        kept = {role: ids for role, ids in keys.items() if self.harness.records[role].width}
+        kept = {role: ids for role, ids in keys.items() if self.harness.sides.records[role].width}
         parts = [
             self._recall(self._leaves, {k: jml.int64(x) for k, x in zip(kept, part, strict=True)})
             for part, _ in (self._in_parts(list(kept.values())) if kept else ())
@@ -205,7 +205,9 @@ class Trainer:
 
     def remember(self, written: Mapping[Role, Written]) -> None:
         """Stores activity records."""
-        kept = {role: each for role, each in written.items() if self.harness.records[role].width}
+        kept = {
+            role: each for role, each in written.items() if self.harness.sides.records[role].width
+        }
         arrays, structure = jax.tree.flatten(
             {role: (each, np.ones(len(each.ids), bool)) for role, each in kept.items()}
         )
@@ -305,7 +307,7 @@ class Trainer:
         return state._replace(model=nnx.state(model)), (None, changes)
 
     def _read(self, model: Model, keys: Mapping[Role, jml.Int64]) -> dict[Role, jml.Int64]:
-        return {role: self.harness.recall(model, role, ids) for role, ids in keys.items()}
+        return {role: self.harness.sides.recall(model, role, ids) for role, ids in keys.items()}
 
     def _write(
         self, state: TrainState, tables: Paths, written: Mapping[Role, tuple[Written, Array]]
