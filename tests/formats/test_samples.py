@@ -1,8 +1,10 @@
 """What any release wrote still opens whole."""
 
+import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import pytest
@@ -114,3 +116,14 @@ def test_a_predictor_follows_a_log_of_version_1_and_scores_as_it_did(tmp_path):
     assert live.stats().deltas == 8 and outputs["found"].tolist() == [True] * 4 + [False]
     scored_by_its_release = [0.99985576, 0.99979907, 5.5407076e-05, 0.07798751, 0.44174942]
     np.testing.assert_allclose(outputs["scores"][:, 0], scored_by_its_release, rtol=1e-4)
+
+
+def test_an_encoding_of_version_2_gives_the_tokens_that_it_gave():
+    sample = json.loads((Path(__file__).parent / "version2/encoding.json").read_text("utf-8"))
+    inputs = serving.Encoding.from_json(sample["encoding"]).encode(sample["request"])
+    listed = jax.tree.map(lambda x: np.asarray(x).tolist(), inputs, is_leaf=_is_int64)
+    assert listed == sample["inputs"]
+
+
+def _is_int64(value):
+    return isinstance(value, jml.Int64)

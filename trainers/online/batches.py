@@ -80,7 +80,7 @@ class _Turns(NamedTuple):
     @classmethod
     def empty(cls, steps: int, items: int, users: int) -> _Turns:
         rows = (np.full((steps, size), -1) for size in (items, items, users))
-        return cls(*rows, times=np.zeros((steps, 1), np.int64))
+        return cls._make([*rows, np.zeros((steps, 1), np.int64)])
 
 
 class Batcher:
@@ -160,7 +160,7 @@ class Batcher:
         pooled = max(pooled, with_events)
         turns = _Turns.empty(steps, *(min(n, BRIEF_TURN) if brief else n for n in self._turn_sizes))
         retired = self._take_turns(turns, events, places[:pooled], live)
-        draws = self._sampler and self._sampler.draw(events)
+        draws = self._sampler.draw(events) if self._sampler else None
         keys = draws.keys if draws else events.item[:, None]
         rows = self.items.rows_of(keys.ravel()).reshape(keys.shape)
         if len(events) and not self.met_listed_item:

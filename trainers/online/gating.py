@@ -44,7 +44,7 @@ class SampleScorer:
         records = (
             np.zeros((1, x.width), np.int64) for x in self._trainer.harness.sides.records.values()
         )
-        self._run(*self._padded(event, Circumstances(*records, offsets=zero)))
+        self._run(*self._padded(event, Circumstances._make([*records, zero])))
 
     def _padded(self, events: Events, circumstances: Circumstances) -> Any:
         rows = np.arange(SAMPLE_EVENTS) % len(events)

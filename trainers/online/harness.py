@@ -100,7 +100,7 @@ class Harness:
         model.item_memory = memory(capacities.item_memory * (2 if variant.hashed else 1))
         if self.schema.user_features:
             model.user_memory = memory(capacities.user_memory)
-        for role, capacity in (("item", capacities.item_memory), ("user", capacities.users)):
+        for role, capacity in zip(TABLES, (capacities.item_memory, capacities.users), strict=True):
             if width := self.sides.records[role].width:
                 # Only the features are used, but a table must have rows.
                 table = jml.MemoryLayer(

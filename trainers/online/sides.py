@@ -51,7 +51,8 @@ class Sides:
         columns = {feature.name: masked(inputs[feature.name], mask) for feature in features}
         records = self.recall(model, role, ids) if records is None else records
         activity, entries = self.records[role].describe(records, inputs.get(encoding.time or ""))
-        side = Side(masked(token, mask), columns, *(cached or nothing), activity)
+        rows, found = cached or nothing
+        side = Side(masked(token, mask), columns, rows, found, activity=activity)
         if role == "user":
             return side._replace(history=entries)
         return side._replace(cached={k: _first(columns.get(k), v) for k, v in entries.items()})

@@ -128,7 +128,7 @@ class Trainer:
         """Compiles a function of the state, the streamed tables and `static` more constants."""
 
         def run(leaves: list[Array], *arguments: Any) -> Any:
-            state, result = function(self._structure.unflatten(leaves), *arguments)
+            state, result = function(jax.tree.unflatten(self._structure, leaves), *arguments)
             return jax.tree.leaves(state), result
 
         run.__name__ = function.__name__
@@ -139,7 +139,7 @@ class Trainer:
 
     def _reading(self, function: Callable[..., Any]) -> Any:
         def run(leaves: list[Array], *arguments: Any) -> Any:
-            model = nnx.merge(self._graph, self._structure.unflatten(leaves).model)
+            model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves).model)
             return function(model, *arguments)
 
         return _jit(run, out_shardings=self._whole)
@@ -147,7 +147,7 @@ class Trainer:
     @property
     def state(self) -> TrainState:
         """The model and optimizer. They are held flat, since flattening costs as much as a step."""
-        return self._structure.unflatten(self._leaves)
+        return jax.tree.unflatten(self._structure, self._leaves)
 
     @state.setter
     def state(self, state: TrainState) -> None:
@@ -213,7 +213,7 @@ class Trainer:
         )
         for part, _ in self._in_parts(arrays) if kept else ():
             wrapped = [as_int64(x) if x.dtype == np.int64 else x for x in part]
-            self._call(self._remember, structure.unflatten(wrapped))
+            self._call(self._remember, jax.tree.unflatten(structure, wrapped))
 
     def retire(self, items: np.ndarray) -> None:
         """Deletes these keys from every table of items."""

@@ -87,9 +87,9 @@ class Signals(nnx.Module):
             yield same @ _RECENCY ** np.arange(same.shape[1], dtype=np.float32)
         # A request may bring a history of its own, and a user may be an item's author.
         lists = [(user.features[name], salt) for name, salt in self._salts]
-        for tokens, salt in [*lists, (user.id, id_salt("user"))]:
-            for name, own_salt in [(self._item, id_salt("item")), *self._item_salts]:
-                wanted = columns[name]["ids"].words ^ jml.int64(int(salt) ^ int(own_salt)).words
+        for tokens, salt in [*lists, (user.id, int(id_salt("user")))]:
+            for name, own_salt in [(self._item, int(id_salt("item"))), *self._item_salts]:
+                wanted = columns[name]["ids"].words ^ jml.int64(salt ^ own_salt).words
                 count = jml.count_overlap(tokens["ids"], jml.Int64(wanted), tokens["weights"] > 0)
                 yield count[:, 0] * columns[name]["weights"][:, 0]
         if user.activity is not None and item.activity is not None:
