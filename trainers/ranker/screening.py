@@ -91,7 +91,7 @@ class Screen(nnx.Module):
         errors = lax.stop_gradient(errors)[:, None, None] * present[:, None, :, None]
         signed = jnp.where(keys[..., None] >> bits & 1, errors, -errors)
         added = jnp.stack([signed.sum(axis=-1), jnp.square(signed).sum(axis=-1)], axis=-1)
-        kept = jnp.exp(-own["weights"].sum() / _MEMORY * np.float32([1, 2]))
+        kept = jnp.exp(-own["weights"].sum() / _MEMORY * np.array([1, 2], np.float32))
         places = np.arange(2)[:, None], owners, keys % _CELLS
         self.sums[...] = sums = (self.sums[...] * kept).at[places].add(added)
 

@@ -56,7 +56,7 @@ def texts_among(features: Sequence[Feature]) -> frozenset[str]:
 def with_words_weighed(columns: Mapping[str, Tokens], texts: frozenset[str]) -> list[Tokens]:
     """Gives each of a text's `n` words the weight `1 / sqrt(n)`, since a mean would fade them."""
     return [
-        {**column, "weights": jnp.sqrt(column["weights"])} if name in texts else column  # type: ignore[typeddict-item]
+        {**column, "weights": jnp.sqrt(column["weights"])} if name in texts else column
         for name, column in columns.items()
     ]
 
