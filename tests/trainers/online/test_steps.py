@@ -15,8 +15,10 @@ def test_a_step_copies_no_table(tmp_path, name):
     data = models.with_history(Feed(events=64).write(tmp_path))
     with training.read(data, settings) as dataset:
         batches = next(training.calls(dataset, settings))
-    schema = dataclasses.replace(dataset.schema, capacities=Capacities(slots, 0, slots, slots))
+    schema = dataclasses.replace(
+        dataset.schema, capacities=Capacities(slots, 0, slots, slots, slots)
+    )
     trainer = training.new_trainer(schema, settings, chosen(models.load(name)))
-    memory = trainer._steps.lower(trainer.state, (), batches).compile().memory_analysis()
+    memory = trainer._steps.lower(trainer._leaves, (), batches).compile().memory_analysis()
     assert memory.temp_size_in_bytes < slots
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < slots
