@@ -7,6 +7,7 @@ import io
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -66,12 +67,22 @@ _MEMORY_SETTINGS = {
 }
 
 
+def _repeat_lost_signal(unraisable: Any) -> None:
+    """Python drops an exit that a signal raises inside a finalizer, or a callback such as JAX's."""
+    number = {SystemExit: signal.SIGTERM, KeyboardInterrupt: signal.SIGINT}.get(unraisable.exc_type)
+    if number is None:
+        sys.__unraisablehook__(unraisable)
+    else:
+        threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
+
+
 def main() -> None:
     # JAX would take three quarters of a GPU at once, so that no second command could start on it.
     if not _MEMORY_SETTINGS & os.environ.keys():
         os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     # As for Ctrl-C, unwinding removes a half-written run.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    sys.unraisablehook = _repeat_lost_signal
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # As the files that are read, in any locale.
     gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.

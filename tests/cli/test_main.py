@@ -93,3 +93,18 @@ def test_kuairand_beats_logistic_regression(tmp_path, monkeypatch):
         events, "time_ms", "video_id", "is_click", columns, items
     )
     assert abs(metrics["labels"]["is_click"]["gap_percent"]) < 0.5
+
+
+def test_sigterm_ends_a_command_even_if_it_lands_in_a_finalizer():
+    program = """
+import signal, time
+from jmemlayer.cli import main
+
+class Unlucky:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+main.app = lambda: (bool(Unlucky()), time.sleep(30))
+main.main()
+"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 143
