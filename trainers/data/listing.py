@@ -33,10 +33,17 @@ _SAMPLE_BYTES = 2**24
 
 
 class Listing:
-    """A catalogue's first records, whose IDs and times are checked before features are fitted."""
+    """A catalogue's first records, whose IDs and times are checked before features are fitted.
+
+    With `last_only`, an ID's last record replaces its others whatever their times.
+    """
 
     def __init__(
-        self, source: Source, parser: CatalogueParser, open_columns: OpenColumns | None = None
+        self,
+        source: Source,
+        parser: CatalogueParser,
+        open_columns: OpenColumns | None = None,
+        last_only: bool = False,
     ) -> None:
         self._open_columns = open_columns or OpenColumns()
         self.source, self._parser = source, parser
@@ -53,6 +60,11 @@ class Listing:
             raise InputError(f"{source.path}: has a header and no rows")
         self._records = [records for records, _ in good]
         parsed = joined([parsed for _, parsed in good]) or Catalogue().records()
+        if last_only:
+            last = np.isin(np.arange(len(parsed["keys"])), last_of_each(parsed["keys"]))
+            masks = np.split(last, np.cumsum([len(records) for records in self._records])[:-1])
+            self._records = [x.where(mask) for x, mask in zip(self._records, masks, strict=True)]
+            parsed = {name: array[last] for name, array in parsed.items()}
         self._keys, rows = np.unique(parsed["keys"], return_inverse=True)
         # The records that count, in an order that does not depend on the file's.
         self._kept = last_of_each(in_order(rows, parsed["arrival"]))

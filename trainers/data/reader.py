@@ -121,7 +121,9 @@ class Reader:
         items that have arrived by then. The columns of an `earlier` schema keep theirs.
         """
         data, settings = self._data, self._settings
-        items = self.items and Listing(self.items, self._item_parser, self._open_items)
+        # A run that was begun before requests had a time also had no records that change.
+        last_only = not data.follow and _takes_time(data, None) and not _takes_time(data, earlier)
+        items = self.items and Listing(self.items, self._item_parser, self._open_items, last_only)
         users = self._users and Listing(self._users, CatalogueParser(self._user_ids))
         opening = self.events.opening(SAMPLE_ROWS)
         sources = [source for source in (self.events, self.items, self._users) if source]

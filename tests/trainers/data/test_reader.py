@@ -343,3 +343,19 @@ def test_a_label_may_be_always_false_but_not_always_true(tmp_path):
         assert not dataset.schema.positives_only
     with pytest.raises(InputError, match=r"true for all 40 events.* leave out --label"):
         seen_by_training(write(tmp_path / "log.csv", as_csv(click=lambda _: 1)))
+
+
+def test_a_run_of_an_earlier_release_keeps_each_items_last_record_alone(tmp_path):
+    """Its checkpoint holds a digest of that catalogue, and would not resume with another."""
+    events = write(tmp_path / "events.csv", "u,i,t,y\n1,a,50,1\n2,b,60,0\n")
+
+    def catalogue(items, earlier=None):
+        items = write(tmp_path / "items.csv", "i,born,brand\n" + items)
+        data = Data(events, "u", "i", "t", parse_labels(["y"]), items=items, item_time="born")
+        with training.read(data, Settings(), earlier) as dataset:
+            return dataset.schema, dataset.items.describe()
+
+    schema, last_alone = catalogue("b,5,y\na,20,z\n")
+    untimed = dataclasses.replace(schema, encoding=dataclasses.replace(schema.encoding, time=None))
+    assert catalogue("a,30,x\nb,5,y\na,20,z\n", untimed)[1] == last_alone
+    assert catalogue("a,30,x\nb,5,y\na,20,z\n", schema)[1] != last_alone
