@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -53,6 +53,14 @@ class StepOutput(NamedTuple):
     sizes: Array  # and those that it holds afterwards.
     labels: Any  # Of the whole batch, where a process has loaded only its share.
     mask: Any
+
+
+class _Update(NamedTuple):
+    """A compiled function that changes the state, with the places of the arrays that it takes."""
+
+    compiled: Any
+    changing: list[int]
+    fixed: list[int]
 
 
 class Trainer:
@@ -121,21 +129,37 @@ class Trainer:
         self.state, self._whole = state, whole
         self._steps, self._retire = self._updating(self._scan), self._updating(self._delete)
         self._refresh = self._updating(self._pool_step, static=1)
-        self._index, self._remember = self._updating(self._index_step), self._updating(self._write)
+        self._index = self._updating(self._index_step, only=[INDEX])
+        self._remember = self._updating(self._write, only=TABLES.values())
         self._recall = self._reading(self._read)
 
-    def _updating(self, function: Callable[..., Any], static: int = 0) -> Any:
-        """Compiles a function of the state, the streamed tables and `static` more constants."""
+    def _updating(
+        self, function: Callable[..., Any], static: int = 0, only: Collection[str] = ()
+    ) -> _Update:
+        """Compiles a function of the state, the streamed tables and `static` more constants.
 
-        def run(leaves: list[Array], *arguments: Any) -> Any:
+        A call costs more for each array that it returns. So `only` may name the attributes of the
+        model that it changes, and then no others are donated and returned.
+        """
+        paths = [path for path, _ in jax.tree.leaves_with_path(self.state)]
+        starts = tuple(f"model/{name}/" for name in only) or ("",)
+        names = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
+        places = [place for place, name in enumerate(names) if name.startswith(starts)]
+        others = sorted(set(range(len(paths))) - set(places))
+
+        def run(changing: list[Array], fixed: list[Array], *arguments: Any) -> Any:
+            by_place = dict(zip(places + others, changing + fixed, strict=True))
+            leaves = [by_place[place] for place in range(len(paths))]
             state, result = function(jax.tree.unflatten(self._structure, leaves), *arguments)
-            return jax.tree.leaves(state), result
+            leaves = jax.tree.leaves(state)
+            return [leaves[place] for place in places], result
 
         run.__name__ = function.__name__
         # The same layouts go in and come out, so it is compiled once.
-        layouts = self._whole and ([array.sharding for array in self._leaves], self._whole)
-        constants = range(1, 2 + static)
-        return _jit(run, donate_argnums=0, static_argnums=constants, out_shardings=layouts)
+        layouts = self._whole and ([self._leaves[place].sharding for place in places], self._whole)
+        constants = range(2, 3 + static)
+        compiled = _jit(run, donate_argnums=0, static_argnums=constants, out_shardings=layouts)
+        return _Update(compiled, places, others)
 
     def _reading(self, function: Callable[..., Any]) -> Any:
         def run(leaves: list[Array], *arguments: Any) -> Any:
@@ -234,8 +258,12 @@ class Trainer:
                 np.arange(size) < count - start,
             )
 
-    def _call(self, function: Any, *arguments: Any) -> Any:
-        self._leaves, (result, changes) = function(self._leaves, self.streamed, *arguments)
+    def _call(self, update: _Update, *arguments: Any) -> Any:
+        leaves = self._leaves
+        parts = ([leaves[place] for place in each] for each in (update.changing, update.fixed))
+        changed, (result, changes) = update.compiled(*parts, self.streamed, *arguments)
+        for place, array in zip(update.changing, changed, strict=True):
+            leaves[place] = array
         self._changes += changes
         return result
 

@@ -19,6 +19,8 @@ def test_a_step_copies_no_table(tmp_path, name):
         dataset.schema, capacities=Capacities(slots, 0, slots, slots, slots)
     )
     trainer = training.new_trainer(schema, settings, chosen(models.load(name)))
-    memory = trainer._steps.lower(trainer._leaves, (), batches).compile().memory_analysis()
+    memory = (
+        trainer._steps.compiled.lower(trainer._leaves, [], (), batches).compile().memory_analysis()
+    )
     assert memory.temp_size_in_bytes < slots
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < slots
