@@ -181,7 +181,7 @@ class Batcher:
             Happenings(self.schema, self.items, events, keys, rows, *pool, now),
             scored,
             draws,
-            index_batch(self.schema, self.items, *pool, self._to_index(events, rows, live), now),
+            index_batch(self.schema, self.items, *pool, self._to_index(events, rows[:, 0]), now),
             self._retired_keys(retired, rows[:, 0]),
             with_events,
             given.sum(axis=1)[:pooled],
@@ -267,14 +267,15 @@ class Batcher:
         )
         return StepBatch(inputs, labels, mask, items, users)
 
-    def _to_index(self, events: Events, rows: np.ndarray, live: bool) -> Events:
-        """The events whose items are indexed. In a finite log, the pool sees to most of them."""
+    def _to_index(self, events: Events, rows: np.ndarray) -> Events:
+        """The events whose items are indexed. In a long log, the pool sees to most of them."""
         schema = self.schema
         has_room = schema.capacities.item_memory >= 2 * len(self.items)
         is_listed = len(schema.encoding.always_on) == len(schema.item_served)
-        if live or not (self._pooled and has_room and is_listed):
+        is_long = 0 < self._turn_sizes[0] < min(len(self.items), self.batch_size)
+        if not (is_long and has_room and is_listed and len(events)):
             return events
-        return events[np.flatnonzero(rows[:, 0] < 0)]
+        return events[np.flatnonzero((rows < 0) | (self.items.arrival[rows] >= events.time[0]))]
 
     def _candidates(
         self, events: Events, draws: Draws, rows: np.ndarray, places: np.ndarray

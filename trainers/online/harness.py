@@ -258,12 +258,14 @@ class Harness:
             inputs = self._candidates(ids, model.item_index.read(ids).features) | inputs
 
         def repeated(tree: Any) -> Any:
+            if isinstance(tree, dict):  # JAX would sort its keys, and serving would not.
+                return {name: repeated(value) for name, value in tree.items()}
             return jax.tree.map(lambda x: jnp.repeat(x, len(exists) // size, axis=0), tree)
 
         if encoding.time:
             inputs[encoding.time] = repeated(batch.inputs[encoding.time])
         item = self.sides.build(model, "item", inputs, cached, exists, candidates.records)
-        logits = self._checked_logits(model, repeated(user), item, training=True)
+        logits = self._checked_logits(model, Side(*map(repeated, user)), item, training=True)
         losses, asked = ranking.loss(logits, candidates, batch.labels)
         return jnp.where(batch.mask, losses, 0).sum(), asked
 

@@ -32,6 +32,7 @@ class Signals(nnx.Module):
         self._salts = tuple((f.name, int(f.salt)) for f in encoding.context if f.kind == "list")
         self._item_salts = tuple((name, int(Feature(name).salt)) for name in schema.crossed)
         self._item, self.is_timed = encoding.item, encoding.time is not None
+        self._history = (encoding.item, *schema.crossed) if schema.history else ()
         columns = 1 + len(self._item_salts)
         pair = (2 * bool(schema.history) + len(self._salts) + 1) * columns + self.is_timed
         self.pair = nnx.Linear(pair, labels, use_bias=False, kernel_init=zeros, rngs=rngs)
@@ -79,7 +80,8 @@ class Signals(nnx.Module):
     def _crosses(self, user: Side, item: Side) -> Iterator[Array]:
         """How often the item's ID and cached tokens occur among what is known of the user."""
         columns = {self._item: item.id, **item.cached}
-        for name, past in user.history.items():
+        for name in self._history:
+            past = user.history[name]
             same = (
                 (past["ids"] == columns[name]["ids"]) * past["weights"] * columns[name]["weights"]
             )

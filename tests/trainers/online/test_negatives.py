@@ -10,6 +10,7 @@ from jmemlayer.trainers.data.events import Events
 from jmemlayer.trainers.data.times import NEVER
 from jmemlayer.trainers.online.negatives import NegativeSampler
 from jmemlayer.trainers.train import train
+from support import models, training
 
 
 def catalogue(arrival, retirement=NEVER):
@@ -85,3 +86,19 @@ def test_a_model_ranks_new_items_of_the_users_topic(tmp_path, listed):
         best = predictor.recommend(predictor.encoding.encode_request({"user": [each]}), 3)
         assert (best.ids % 4 == each).all() and (best.ids // 4 > newest[-1] - 8).all()
         assert (best.outputs["scores"] > 0.03).all() and (best.outputs["scores"] < 0.6).all()
+
+
+def test_a_model_gets_its_columns_in_one_order_in_training_and_serving():
+    orders = set()
+
+    class Watcher(models.Minimal):
+        def logits(self, user, item):
+            orders.add(tuple(map(tuple, (user.features, user.history, item.features, item.cached))))
+            return super().logits(user, item)
+
+    events = {"user": [1, 2], "item": [3, 4], "time": [5, 6]} | dict.fromkeys("zyba", ["x", "w"])
+    data = Data([events], "user", "item", "time", context=("z", "y"), always_on=("b", "a"))
+    with training.read(data, settings := Settings(dim=2, batch_size=2)) as dataset:
+        trainer = training.new_trainer(dataset.schema, settings, Watcher)
+        trainer._steps.compiled.trace(trainer._leaves, [], (), *training.calls(dataset, settings))
+    assert orders == {(("z", "y"), ("item", "b", "a"), ("b", "a"), ("b", "a"))}
