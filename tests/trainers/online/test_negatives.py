@@ -96,7 +96,7 @@ def test_a_model_gets_its_columns_in_one_order_in_training_and_serving():
             orders.add(tuple(map(tuple, (user.features, user.history, item.features, item.cached))))
             return super().logits(user, item)
 
-    events = {"user": [1, 2], "item": [3, 4], "time": [5, 6]} | dict.fromkeys("zyba", ["x", "w"])
+    events = {"user": [1, 2], "item": [3, 4], "time": [5, 6]} | {n: ["x", "w"] for n in "zyba"}
     data = Data([events], "user", "item", "time", context=("z", "y"), always_on=("b", "a"))
     with training.read(data, settings := Settings(dim=2, batch_size=2)) as dataset:
         trainer = training.new_trainer(dataset.schema, settings, Watcher)
