@@ -24,9 +24,13 @@ app = typer.Typer(
 )
 
 
-def _with_cached_programs(command: Callable[..., None]) -> Callable[..., None]:
+def _starting_quickly(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
+        # Imports and tracing make many objects and little garbage. But a process that runs for
+        # long must collect often, since a little garbage may hold on to large arrays.
+        if command is not serve.serve and not arguments.get("follow"):
+            gc.set_threshold(100_000)
         from jmemlayer.jax_internals import program_cache
 
         with program_cache.enabled():
@@ -38,7 +42,7 @@ def _with_cached_programs(command: Callable[..., None]) -> Callable[..., None]:
 for module in train, score, recommend, serve, versions, compare:
     for command in module.app.registered_commands:
         assert command.callback
-        command.callback = _with_cached_programs(command.callback)
+        command.callback = _starting_quickly(command.callback)
     app.add_typer(module.app)
 
 
@@ -85,6 +89,5 @@ def main() -> None:
     sys.unraisablehook = _repeat_lost_signal
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # As the files that are read, in any locale.
-    gc.set_threshold(100_000)  # Imports and tracing make many objects, and little garbage.
     atexit.register(gc.freeze)  # The last collection would spend most of a second on JAX.
     app()

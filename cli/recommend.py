@@ -1,6 +1,5 @@
 """The `recommend` command."""
 
-import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +27,6 @@ def recommend(
     header: options.Header = None,
 ) -> None:
     """Recommend the best items to each user, as CSV on standard output, in input order."""
-    gc.set_threshold(100_000)  # Imports make many objects, and no garbage.
     from jmemlayer.trainers.top_items import recommend_to_users
 
     with one_line_errors():

@@ -1,6 +1,5 @@
 """The `score` command."""
 
-import gc
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +20,6 @@ def score(
     header: options.Header = None,
 ) -> None:
     """Score user-item pairs, as CSV on standard output, in input order."""
-    gc.set_threshold(100_000)  # Imports make many objects, and no garbage.
     from jmemlayer.trainers.pairs import score_pairs
 
     with one_line_errors():

@@ -84,7 +84,7 @@ def test_a_burst_never_reaches_predictors_through_a_restart_and_an_heir(tmp_path
         assert loss(serving.Predictor.load(run)) == loss(live.predictor)
 
         # A finite run that goes on from the ruined model has nothing fit to publish.
-        poisoned = dataclasses.replace(data, events=burst)
+        poisoned = dataclasses.replace(data, events=pa.concat_tables([events[:100], burst]))
         heir = train(poisoned, SETTINGS, tmp_path / "heir", start_from=run, devices=1)
         assert any("nothing was published" in note for note in heir.notes)
 
