@@ -112,7 +112,7 @@ class Loop:
 
     def _start(self, steps: Steps, padding: bool = False) -> None:
         trainer, size = self.trainer, self.clock.steps_per_call
-        seen, written = steps.happenings.apply(trainer.recall)
+        seen, written = steps.happenings.apply(trainer.recall, self.clock.timeout)
         batches, circumstances = steps.completed(seen)
         if len(steps.scored):
             self._under_way.append((steps.scored, circumstances))

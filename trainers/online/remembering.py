@@ -58,8 +58,12 @@ class Happenings:
     background: np.ndarray
     now: int
 
-    def apply(self, recall: Recall) -> tuple[Seen, dict[Role, Written]]:
-        """Returns the records that the events saw, and those that have changed by the end."""
+    def apply(self, recall: Recall, timeout: int = 0) -> tuple[Seen, dict[Role, Written]]:
+        """Returns the records that the events saw, and those that have changed by the end.
+
+        A trainer that waits `timeout` microseconds for a batch serves records that are as much out
+        of date, so events are trained on those.
+        """
         events, shape = self.events, self.candidates.shape
         item_keys, places = _factorized(np.append(self.candidates, self.items.keys_at(self.pooled)))
         user_keys, users = _factorized(events.user)
@@ -75,7 +79,7 @@ class Happenings:
             amounts = _amounts(events, items[read[:, 0], FIRST])
         listed = self._listed_tokens(self.rows, events.time[:, None])
         tokens = self._with_events_tokens(listed[:, 0])
-        of_items = Timeline(layout, items, events.time, read)
+        of_items = Timeline(layout, items, events.time, read, timeout)
         of_items.add_counts(amounts, np.ones(len(events), bool))
         of_items.add_entries(tokens, tokens.any(axis=1))
         # The catalogue knows an item's tokens before any event has brought them.
@@ -87,7 +91,11 @@ class Happenings:
         engaged = logged_in & events.labels.any(axis=1)
         ids = np.asarray(id_tokens("item", jml.int64(events.item), None)["ids"])
         of_users = Timeline(
-            RecordLayout.of(self.schema, "user"), stored["user"], events.time, users[:, None]
+            RecordLayout.of(self.schema, "user"),
+            stored["user"],
+            events.time,
+            users[:, None],
+            timeout,
         )
         of_users.add_counts(amounts, logged_in)
         of_users.add_entries(np.column_stack([ids, tokens]), engaged)

@@ -15,25 +15,33 @@ class Timeline:
     """Applies events to one table's records, and answers for each event what it would have read.
 
     An event sees only those of a strictly earlier time, so that the impressions of one page do not
-    see each other's clicks.
+    see each other's clicks. Nor does it see those that would still have been waiting for a step.
 
     Args:
         layout: Of the records.
         records: As they stood before the events. `add_counts` and `add_entries` change them.
         times: Of the events, in any order.
         places: For each event, the records that it reads, `[n, reads]`. It changes the first.
+        timeout: The microseconds between steps, or 0 if events never wait.
 
     Attributes:
         seen: What was read at `places`, `[n, reads, width]`, once both methods have been called.
     """
 
     def __init__(
-        self, layout: RecordLayout, records: np.ndarray, times: np.ndarray, places: np.ndarray
+        self,
+        layout: RecordLayout,
+        records: np.ndarray,
+        times: np.ndarray,
+        places: np.ndarray,
+        timeout: int,
     ) -> None:
         self._layout, self._records, self._times, self._places = layout, records, times, places
-        # One number orders the reads by record, and then by time.
-        moments = places * np.int64(len(times)) + np.searchsorted(np.sort(times), times)[:, None]
-        self._moments, self._order = moments, np.argsort(moments[:, 0], kind="stable")
+        # One number orders the events, and the reads, by record and then by time.
+        in_order, starts = np.sort(times), places * np.int64(len(times))
+        self._happens = starts[:, 0] + np.searchsorted(in_order, times)
+        self._reads = starts + np.searchsorted(in_order, times - times % max(timeout, 1))[:, None]
+        self._order = np.argsort(self._happens, kind="stable")
         self.seen = np.empty((*places.shape, layout.width), np.int64)
 
     def add_counts(self, amounts: np.ndarray, chosen: np.ndarray) -> None:
@@ -84,9 +92,9 @@ class Timeline:
         """
         events = self._order[chosen[self._order]]
         sizes = np.bincount(self._places[events, 0], minlength=len(self._records))
-        starts, before = np.cumsum(sizes) - sizes, np.empty_like(self._moments)
+        starts, before = np.cumsum(sizes) - sizes, np.empty_like(self._reads)
         # In order, the searches hit the cache.
-        before[self._order] = np.searchsorted(self._moments[events, 0], self._moments[self._order])
+        before[self._order] = np.searchsorted(self._happens[events], self._reads[self._order])
         return events, starts, sizes, before - starts[self._places]
 
 

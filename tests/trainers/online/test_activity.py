@@ -36,7 +36,8 @@ def faded(times, now):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_each_event_sees_exactly_the_events_of_an_earlier_time(seed):
+@pytest.mark.parametrize("timeout", [1, 60 * 10**6])
+def test_each_event_sees_exactly_the_events_of_an_earlier_time(seed, timeout):
     rng, count = np.random.default_rng(seed), 120
     # Gaps of none, seconds, hours and weeks. The calls are cut between different times.
     time = START + rng.choice([0, 0, 3 * 10**6, 10**10, 10**12], count).cumsum()
@@ -53,10 +54,13 @@ def test_each_event_sees_exactly_the_events_of_an_earlier_time(seed):
             for role, ids in keys.items()
         }
 
-    cuts, seen = np.sort(rng.choice(np.flatnonzero(np.diff(time)) + 1, 3, replace=False)), []
+    cuts, seen = (
+        np.sort(rng.choice(np.flatnonzero(np.diff(time // timeout)) + 1, 3, replace=False)),
+        [],
+    )
     for rows in np.split(np.arange(count), cuts):
         rows = rng.permutation(rows) if seed % 2 else rows  # A followed log may be out of order.
-        records, written = batcher.stack(events[rows], 1).happenings.apply(recall)
+        records, written = batcher.stack(events[rows], 1).happenings.apply(recall, timeout)
         seen += zip(rows, records.item[:, 0], records.user, strict=True)
         for role, each in written.items():
             tables[role] |= dict(zip(each.ids.tolist(), each.records, strict=True))
@@ -68,7 +72,7 @@ def test_each_event_sees_exactly_the_events_of_an_earlier_time(seed):
     )
 
     for place, event in enumerate(order):
-        before = time < time[event]
+        before = time // timeout < time[event] // timeout
         same_user = before & (user == user[event]) & (user != UNKNOWN_USER)
         for activity, own in ((of_item, before & (item == item[event])), (of_user, same_user)):
             waits = (time[event] - time[own]) / 1e6
