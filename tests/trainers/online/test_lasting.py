@@ -216,10 +216,11 @@ def test_columns_that_were_empty_at_the_start_get_the_kinds_of_their_values(tmp_
         "list",
         "list",
     ]
-    assert (schemas[0].encoding, schemas[0].item_features) == (
-        schemas[1].encoding,
-        schemas[1].item_features,
-    )
+    # A followed run leaves room for longer lists, and otherwise reads its columns in the same way.
+    of_finite, of_followed = ((*s.encoding.features, *s.item_features) for s in schemas)
+    for exact, roomy in zip(of_finite, of_followed, strict=True):
+        assert dataclasses.replace(roomy, length=exact.length) == exact
+        assert roomy.length >= exact.length
 
     def loss(name):
         predictor = serving.Predictor.load(tmp_path / name)
