@@ -164,7 +164,9 @@ class Harness:
         ids, given = jml.int64(batch.ids), jml.int64(batch.features)
         features = self._layout.merged(given, batch.certain, model.item_index.read(ids).features)
         cached = model.item_memory.read(self._item_keys(ids))
-        inputs = self._candidates(ids, features) | {self.schema.encoding.time or "": now}
+        inputs = self._candidates(ids, features)
+        if time := self.schema.encoding.time:
+            inputs[time] = now
         item = self.sides.build(model, "item", inputs, cached[:2])
         vectors = self._searching(model, "search_vectors", item)
 

@@ -50,7 +50,8 @@ class Sides:
         token = id_tokens(role, ids[:, None], jnp.asarray(known, jnp.float32)[:, None])
         columns = {feature.name: masked(inputs[feature.name], mask) for feature in features}
         records = self.recall(model, role, ids) if records is None else records
-        activity, entries = self.records[role].describe(records, inputs.get(encoding.time or ""))
+        now = inputs[encoding.time] if encoding.time else None
+        activity, entries = self.records[role].describe(records, now)
         rows, found = cached or nothing
         side = Side(masked(token, mask), columns, rows, found, activity=activity)
         if role == "user":
@@ -62,7 +63,8 @@ class Sides:
         encoding, size = self._encoding, len(rows)
         inputs: dict[str, Any] = {f.name: as_tokens(f.unknown(size)) for f in encoding.features}
         inputs[getattr(encoding, role)] = jml.int64([int(hash_text("id:unknown"))] * size)
-        inputs[encoding.time or ""] = jml.int64([0])
+        if encoding.time:
+            inputs[encoding.time] = jml.int64([0])
         cached = rows, jnp.full(size, role == "item")
         blank = self.records[role].blank(size)
         return self.build(None, role, jax.tree.map(jnp.asarray, inputs), cached, records=blank)
