@@ -41,6 +41,15 @@ def pytest_ignore_collect(collection_path, config):
 
 
 @pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Long runs, compiling for a GPU and interpreting its kernels are always slow."""
+    for item in items:
+        marked = any(map(item.get_closest_marker, ("optimized", "h100_compile")))
+        if marked or "pallas_interpret" in item.name:
+            item.add_marker(pytest.mark.slow)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     import jax
 

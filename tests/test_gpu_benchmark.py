@@ -3,6 +3,9 @@
 import json
 
 import gpu
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_rehearsal_passes_its_checks_and_a_failure_loses_no_result(tmp_path, monkeypatch):

@@ -87,6 +87,7 @@ def test_the_core_has_one_class_of_each_name():
     assert all(names.count(name) <= 1 for name in ("Batch", "History", "Metrics", "Request"))
 
 
+@pytest.mark.slow
 def test_the_core_loads_no_reader_server_or_tensorflow():
     code = """
 import sys, jmemlayer as jml

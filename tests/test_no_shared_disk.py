@@ -19,6 +19,8 @@ from support.brokers import Broker
 from support.object_store import SECRET, shared_server
 from support.servers import front_and_shards, keep_asking, triton_inputs, wait_until
 
+pytestmark = pytest.mark.slow
+
 ITEMS, NEW_ITEM, BURST = np.arange(100), 100, 5_000
 RATES = np.where(ITEMS % 2, 0.4, 0.04)  # Of clicks, whoever the user is.
 CONFIG = "dim = 8\ncapacity = 512\nembedding_capacity = 1024\ncheckpoint_interval = 5\n"

@@ -36,6 +36,7 @@ def run(tmp_path_factory):
     return run
 
 
+@pytest.mark.slow
 def test_inspect_shows_sizes_occupancy_and_lag(run):
     report = inspect(run)
     memory = report["tables"]["memory"]

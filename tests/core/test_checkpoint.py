@@ -47,6 +47,7 @@ def by_id(table, ids=IDS):
     return {name: np.asarray(column).tobytes() for name, column in entries.items()}
 
 
+@pytest.mark.slow
 def test_everything_comes_back(layer, saved):
     table = jml.restore(saved)
     assert table.spec == layer.spec

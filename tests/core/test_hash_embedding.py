@@ -218,6 +218,7 @@ def test_another_autodiff_would_not_train_it_and_so_raises():
     assert jax.tree.leaves(nnx.grad(scaled)(model)) == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [0, 2])
 def test_a_batch_that_the_cpu_steps_in_chunks(devices):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:devices], "x") if devices else None

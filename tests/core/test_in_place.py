@@ -73,6 +73,7 @@ def abstract_table(implementation):
     return jax.eval_shape(lambda: jml.Table.create(CAPACITY, DIM, **options))
 
 
+@pytest.mark.slow
 @every_implementation
 @pytest.mark.parametrize(
     "step",
@@ -115,6 +116,7 @@ def training_step(model, loss_fn=loss, **options):
     return jax.jit(step, donate_argnums=0), state, table_bytes
 
 
+@pytest.mark.slow
 @every_implementation
 @pytest.mark.parametrize(
     ("layer_options", "step_options"),

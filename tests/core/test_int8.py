@@ -51,6 +51,7 @@ def test_writing_in_int8_equals_quantising_afterwards(implementation, floats):
     assert_same_arrays(table.quantize(), floats.quantize())
 
 
+@pytest.mark.slow
 def test_on_a_mesh(codes):
     mesh = jax.make_mesh((2,), ("data",), devices=jax.devices("cpu")[:2])
     assert_same_arrays(churned(dtype=jnp.int8, mesh=mesh), codes)

@@ -155,6 +155,7 @@ def test_scale_to(bound):
     assert hashing.scale_to(jnp.asarray(words), bound).tolist() == expected
 
 
+@pytest.mark.slow
 def test_large_batches_from_several_threads_at_once():
     """They are divided among XLA's threads, which these callers compete for."""
     ids = np.random.default_rng(0).integers(2**63, size=50_001)

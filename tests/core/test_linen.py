@@ -73,6 +73,7 @@ def layer(variables, name):
     return variables["tables"][name]["layer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "container", "options"),
     [
@@ -190,6 +191,7 @@ def score(variables, inputs):
     return MODEL.apply(variables, inputs | {"x": jnp.zeros((1, 3))}, train=False)
 
 
+@pytest.mark.slow
 def test_it_publishes_and_streams_to_a_following_predictor(tmp_path):
     variables, request = MODEL.init(KEY, BATCH), {"user": BATCH["user"][:1], "item": BATCH["item"]}
 

@@ -92,6 +92,7 @@ def requests(fail_from=None):
         yield made
 
 
+@pytest.mark.slow
 def test_a_table_is_saved_replaced_and_restored(s3, url, table):
     with pytest.raises(FileNotFoundError, match=f"{url} holds no saved table"):
         jml.restore(str(url))
@@ -134,6 +135,7 @@ def test_some_buckets_cost_only_their_own_bytes(url, table, small_parts):
     assert sum(options.get("length", 0) for _, options in made) == rows.nbytes
 
 
+@pytest.mark.slow
 def test_two_processes_each_send_and_fetch_their_own_shards(s3, url, table, tmp_path):
     jml.save(url / "one", table)
     code = f"""
@@ -181,6 +183,7 @@ def test_damage_to_any_object_is_noticed(s3, url, damage):
     assert read(url) == 0
 
 
+@pytest.mark.slow
 def test_a_crash_after_any_request_leaves_only_whole_folders_and_is_cleaned_up(s3, url):
     def advance(run, value):
         write(run / str(numbered.next_number(run)), value)

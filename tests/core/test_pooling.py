@@ -106,6 +106,7 @@ def test_weights_with_no_pooling_and_jagged_lists_with_no_weights():
     assert layer(ids_of(INDICES[:0]), offsets=[0, 0], pooling="sum").tolist() == [[0, 0, 0]]
 
 
+@pytest.mark.slow
 def test_jagged_ids_may_be_sharded_over_an_explicit_axis():
     mesh = jax.make_mesh(
         (3,), ("x",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")

@@ -63,6 +63,7 @@ def writing_in_a_shard_map(table, ids, rows):
 PROGRAMS = [under_vmap, under_vmap_of_tables, in_a_shard_map, writing_in_a_shard_map]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_transformed_programs(implementation, program):
@@ -83,6 +84,7 @@ def test_transformed_lookups_compile_for_an_h100(program):
     assert report.launches >= 3 and " while(" not in report.hlo  # One launch serves all of a vmap.
 
 
+@pytest.mark.slow
 @pytest.mark.h100_compile
 def test_one_traced_step_takes_the_kernels_of_each_device():
     layer = jml.HashEmbedding(64, 2, optimizer=optax.sgd(1.0))
@@ -116,6 +118,7 @@ def test_kernels_asked_for_by_name_refuse_another_device():
         jax.jit(look_up).lower(jax.eval_shape(lambda: create("pallas")), IDS)
 
 
+@pytest.mark.slow
 @pytest.mark.h100_compile
 def test_a_sharded_table_moves_to_a_mesh_of_the_same_shape_and_no_other():
     table = jml.Table.create(

@@ -112,6 +112,7 @@ def limited(table, queries, k=20):
     return jax.jit(search), arguments, expected(table, queries, k, allowed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("implementation", "dtype"),
     [

@@ -17,6 +17,8 @@ from jmemlayer.table.spec import Placement
 from support import h100
 from support.tables import POLICIES, Harness, assert_in_place, assert_same_arrays, window
 
+pytestmark = pytest.mark.slow
+
 CAPACITY, DIM, BATCH = 4096, 4, 1024
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 

@@ -70,6 +70,7 @@ def pool_in_one_call(model, events, pool):
     return (rows**2 * ~in_pool[:, None]).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("with_pool", "eviction"),
     [(pool_apart, jml.LRU()), (pool_in_one_call, jml.TTL(1)), (pool_apart, None)],
@@ -88,6 +89,7 @@ def test_a_pool_leaves_an_embedding_as_the_events_alone_would(with_pool, evictio
     np.testing.assert_allclose(got.rows, expected.rows, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_pool_item_is_cached_from_its_initial_rows_by_either_kind_of_step():
     trained, committed, event = Model(), Model(), Model()
     nnx.jit(jml.value_and_grad(pool_apart))(trained, IDS, OTHERS)

@@ -147,6 +147,7 @@ def test_scan_matches_a_loop_and_nothing_retraces(implementation):
     assert_same_arrays(jax.lax.scan(step, empty, jml.int64(ids))[0], looped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["numba", "xla"])
 @pytest.mark.parametrize("x64", [False, True])
 def test_strict_promotion_and_x64_change_nothing(implementation, x64):
@@ -235,6 +236,7 @@ def test_bad_writes(arguments, error, message):
     assert not table.arrays["rows"].is_deleted()
 
 
+@pytest.mark.slow
 def test_importing_starts_no_backend_and_nothing_heavy_and_threads_may_go_first():
     program = """
 import concurrent.futures, sys, jax

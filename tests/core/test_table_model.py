@@ -4,6 +4,8 @@ import pytest
 
 from support.tables import IMPLEMENTATIONS, POLICIES, Harness
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("policy", POLICIES)
 @pytest.mark.parametrize("implementation", IMPLEMENTATIONS)

@@ -39,6 +39,7 @@ def write(layer, ids, value=1.0):
     jml.committing(lambda layer: layer.write(jml.int64(ids), rows))(layer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("returned", [False, True], ids=["callback", "returned"])
 def test_deltas_add_up_to_the_tables_under_scan_and_donation(returned):
     model, rng = Model(), np.random.default_rng(0)
@@ -72,6 +73,7 @@ def test_deltas_add_up_to_the_tables_under_scan_and_donation(returned):
     assert (capture.cut(), capture.broken) == ([], None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tables", [None, ["memory"]])
 def test_a_step_that_names_its_model_may_be_compiled_before_the_capture_exists(tables):
     rng = np.random.default_rng(0)
@@ -109,6 +111,7 @@ def test_a_change_that_is_collected_does_not_reach_the_hook_too():
     assert ([record.path for record in changes], capture.num_records) == (["memory"], 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_sharded_table(axis_type):
     mesh = jax.make_mesh((3,), ("devices",), (axis_type,))

@@ -45,6 +45,7 @@ def test_a_refused_message_is_never_formatted(fault):
         assert (log.append(1, message), log.read(0)) == (0, [message])
 
 
+@pytest.mark.slow
 def test_a_message_may_take_longer_than_the_timeout(monkeypatch):
     monkeypatch.setattr("jmemlayer.deltas.redis_log._TIMEOUT_SECONDS", 2)
     message = bytes(24 * 10**6)

@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.slow
 def test_a_faiss_index_follows_a_new_item_a_rollback_and_a_deletion():

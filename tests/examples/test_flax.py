@@ -8,6 +8,8 @@ import optax
 import pytest
 from flax import nnx
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -63,6 +63,7 @@ def edited(text, path, value):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "use"),
     [

@@ -74,6 +74,7 @@ def undisturbed(tmp_path_factory):
     return train(*small_run(folder), folder / "run", devices=1).metrics
 
 
+@pytest.mark.slow
 @each_version_of("run")
 def test_a_stopped_run_resumes_and_ends_as_an_undisturbed_one(folder, undisturbed, tmp_path):
     run, trained = shutil.copytree(folder / "run", tmp_path / "run"), []

@@ -10,6 +10,8 @@ from jmemlayer.kernels import hashing
 from jmemlayer.pallas_kernels import argmax_by_key, assign, locate
 from support import emulated, h100
 
+pytestmark = pytest.mark.slow
+
 PINNED = 2**32 - 1
 
 

@@ -45,6 +45,7 @@ def assert_same_bits(got, expected):
     np.testing.assert_array_equal(got.view(np.uint8), expected.view(np.uint8))
 
 
+@pytest.mark.slow
 @COLUMNS
 def test_gather(run, dtype, row_shape, n):
     rng = np.random.default_rng(0)
@@ -57,6 +58,7 @@ def test_gather(run, dtype, row_shape, n):
         assert_same_bits(run(gather, column, slots), expected)
 
 
+@pytest.mark.slow
 @COLUMNS
 def test_scatter(run, dtype, row_shape, n):
     rng = np.random.default_rng(0)

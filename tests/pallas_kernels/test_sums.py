@@ -8,6 +8,8 @@ import pytest
 
 from jmemlayer.pallas_kernels import search, sum_runs, sum_to_leaders, tally
 
+pytestmark = pytest.mark.slow
+
 
 def integers(rng, shape, dtype="float32"):
     return rng.integers(-9, 10, shape).astype(jnp.dtype(dtype))

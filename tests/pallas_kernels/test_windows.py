@@ -33,6 +33,7 @@ def add_padding(homes, capacity):
     return homes.astype(np.int32)
 
 
+@pytest.mark.slow
 @GEOMETRIES
 def test_probe(run, buckets, bucket_size, max_probe, empty, x64):
     rng = np.random.default_rng(0)

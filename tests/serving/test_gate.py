@@ -22,6 +22,7 @@ def shift_bias(run, by):
     train(run.model, run.rng)
 
 
+@pytest.mark.slow
 def test_predictors_keep_the_last_state_that_passed_through_a_restart_and_the_end(tmp_path, caplog):
     with Run(tmp_path, check=small_bias, interval=0.01) as run:
         run.advance()

@@ -75,6 +75,7 @@ def test_bad_lists_are_refused(artifact, tmp_path):
         serving.publish(tmp_path, jml.HashEmbedding(8, 1), score, example)
 
 
+@pytest.mark.slow
 def test_the_server_takes_flat_ids_and_offsets(artifact):
     inputs, expected = lists(30)
     with Server(artifact) as server:

@@ -27,6 +27,8 @@ from support.streaming import (
     trained,
 )
 
+pytestmark = pytest.mark.slow
+
 SEEDS = int(os.environ.get("JMEMLAYER_MUTATION_SEEDS", 3))
 
 

@@ -121,6 +121,7 @@ def test_a_list_that_may_have_been_truncated_is_still_refused(predictor):
         predictor(request(7) | {"history": np.arange(7, dtype=np.int32)})
 
 
+@pytest.mark.slow
 def test_a_client_sends_a_short_history_as_it_is(path):
     with Server(path) as server:
         server.ready()
@@ -145,6 +146,7 @@ def test_a_client_sends_a_short_history_as_it_is(path):
         assert (shapes["history"], shapes["follows"]) == ([1, -1], [1, 2])
 
 
+@pytest.mark.slow
 def test_a_list_column_of_an_encoding_may_come_as_its_ids(tmp_path):
     seen, tags = Feature("seen", "list", length=10), Feature("tags", "list", length=3)
     encoding = serving.Encoding("user", "item", (seen,), (tags,))

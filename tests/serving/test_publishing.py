@@ -121,6 +121,7 @@ def test_only_what_serving_needs_is_kept(model, predictor):
     assert not model.dropout.deterministic
 
 
+@pytest.mark.slow
 def test_the_portable_function_needs_only_jax_and_orbax(model, path):
     program = """
 import json, sys, jax, numpy as np, orbax.checkpoint as ocp

@@ -88,6 +88,7 @@ def assert_best(best, k, sign=1, excluded=()):
     assert len(set(best.items) - set(excluded)) == len(best.items)
 
 
+@pytest.mark.slow
 def test_the_full_score_ranks_the_shortlist(predictor):
     best = predictor.recommend(USER)
     assert_best(best, 10)
@@ -102,6 +103,7 @@ def test_exclusions_leave_the_rest_and_ids_come_back_as_written(predictor):
     assert_best(predictor.recommend(USER, exclude=seen), 10, excluded=seen)
 
 
+@pytest.mark.slow
 def test_on_a_mesh(published):
     mesh = jax.make_mesh((2,), ("devices",))
     assert_best(serving.Predictor.load(published[0], mesh=mesh).recommend(USER), 10)

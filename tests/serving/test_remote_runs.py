@@ -23,6 +23,7 @@ def s3(monkeypatch):
         yield server
 
 
+@pytest.mark.slow
 def test_an_artifact_is_published_once_and_loaded(s3):
     url, model = s3.new_url(), Model()
     train(model, np.random.default_rng(0))
@@ -39,6 +40,7 @@ def has_heard_of(follower, count):
         return len(follower._snapshots()) == count
 
 
+@pytest.mark.slow
 def test_deltas_flow_while_the_store_is_away_and_snapshots_resume(s3):
     url = s3.new_url()
     with Broker() as broker, Run(url, broker, keep=2) as run:

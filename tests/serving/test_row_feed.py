@@ -12,6 +12,7 @@ from jmemlayer.serving.streaming.row_feed import RowFeed
 from support.streaming import Run, open_streamer, train
 
 
+@pytest.mark.slow
 def test_a_dict_stays_equal_through_evictions_backlogs_growth_and_a_rollback(tmp_path, monkeypatch):
     rows, upserted = {}, []
 

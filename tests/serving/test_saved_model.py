@@ -68,6 +68,7 @@ def test_tensorflow_takes_a_time_and_vectors(tmp_path):
     np.testing.assert_allclose(np.load(tmp_path / "r.npz")["scores"][:, 0], [9, 9, 7], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(HAS_TENSORFLOW, reason="TensorFlow is installed")
 def test_the_missing_extra_is_named(path, tmp_path):
     result = export(path, tmp_path / "saved")

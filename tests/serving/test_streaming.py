@@ -125,6 +125,7 @@ def test_a_reader_that_meets_a_gap_says_so_and_gets_a_snapshot_at_once(run, capl
     assert run.agrees() and (run.follower.stats().gaps, run.streamer.stats().snapshots) == (1, 2)
 
 
+@pytest.mark.slow
 def test_the_deltas_of_an_int8_table_add_up_to_it(tmp_path):
     with Run(tmp_path, model=Model(dtype="int8")) as run:
         run.advance(3)
@@ -228,6 +229,7 @@ def test_no_password_is_stored(tmp_path):
     assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"secret" in f.read_bytes()]
 
 
+@pytest.mark.slow
 def test_requests_see_whole_deltas_applied_in_place_and_nothing_compiles(tmp_path, caplog):
     layer, ids = jml.MemoryLayer(40_000, 4), jml.int64(np.arange(17_000))  # Several parts each.
 
@@ -265,6 +267,7 @@ def test_requests_see_whole_deltas_applied_in_place_and_nothing_compiles(tmp_pat
     assert len(buffers) == 1 and len(set(seen)) > 2 and {len(values) for values in seen} == {1}
 
 
+@pytest.mark.slow
 def test_a_predictor_on_a_mesh_follows_a_trainer_that_has_none(run):
     run.replica = serving.Predictor.replica(mesh=jax.make_mesh((2,), ("devices",)), warm_up=False)
     run.follower = serving.Follower(run.path, run.replica)

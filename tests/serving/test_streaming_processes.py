@@ -12,6 +12,8 @@ from support.brokers import PROGRAM, Broker, eventually, free_port
 from support.streaming import served
 from support.streaming_processes import Process
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("logs", [("folder", "redis") if PROGRAM else ("folder",)], ids="+".join)
 def test_predictors_converge_after_kills_and_a_full_disk(tmp_path, logs):

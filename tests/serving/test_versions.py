@@ -39,6 +39,7 @@ def run(request, tmp_path):
         yield run
 
 
+@pytest.mark.slow
 def test_a_rollback_holds_across_pruning_and_restarts_until_it_is_released(run, caplog):
     def comes_to(state, follower=run.follower, replica=run.replica):
         eventually(

@@ -19,6 +19,8 @@ from jmemlayer.trainers.train import train
 from support.brokers import eventually
 from support.models import Minimal
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = Settings(dim=4, batch_size=64, learning_rate=0.02, timeout=0.01)
 ODD = ["007", "-5", "naïve 猫", 'a,"b"', "=SUM(A1)", "x" * 256]
 TOO_LONG, RETIRED, UNLISTED = "y" * 257, "retired", "unlisted"

@@ -158,6 +158,7 @@ TENSORS = st.fixed_dictionaries(
 )
 
 
+@pytest.mark.slow
 @FUZZ
 @given(st.lists(TENSORS, min_size=1, max_size=2), st.none() | st.binary(max_size=9))
 def test_fuzzed_tensors_are_read_or_refused(tensors, binary):

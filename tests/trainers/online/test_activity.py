@@ -107,6 +107,7 @@ class Reporter(Model):
         return jnp.stack(jnp.broadcast_arrays(*figures), axis=1) / 10
 
 
+@pytest.mark.slow
 def test_a_predictor_has_the_activity_that_training_would(tmp_path):
     start = START // 10**6
     items = [{"item": f"i{n}", "author": f"a{n % 2}", "born": start + 100 * n} for n in range(4)]

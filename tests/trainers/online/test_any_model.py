@@ -28,6 +28,8 @@ from support import models, training
 from support.servers import Server
 from support.source import ROOT
 
+pytestmark = pytest.mark.slow
+
 FEED = Feed(events=12_000, users=60, items=150, authors=10)
 SETTINGS = Settings(dim=8, batch_size=128, learning_rate=0.01)
 

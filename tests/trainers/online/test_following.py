@@ -8,6 +8,7 @@ import threading
 import time
 
 import numpy as np
+import pytest
 
 from jmemlayer import serving
 from jmemlayer.trainers.config import Data, Settings
@@ -15,6 +16,8 @@ from jmemlayer.trainers.labels import parse_labels
 from jmemlayer.trainers.train import train
 from support import brokers, models
 from support.brokers import eventually
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = Settings(dim=4, batch_size=8, capacity=256, embedding_capacity=256, timeout=0.05)
 

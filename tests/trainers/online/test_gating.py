@@ -22,6 +22,8 @@ from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import _starting_point, train
 from support.brokers import eventually
 
+pytestmark = pytest.mark.slow
+
 # It keeps every version: which ones the default history keeps depends on the time of day.
 SETTINGS = Settings(dim=8, capacity=1024, embedding_capacity=2048, keep=100)
 GOOD, BURST = 40_000, 5_000

@@ -112,6 +112,7 @@ class WithLinen(Minimal):
         return self.head(item.rows, self.deterministic)
 
 
+@pytest.mark.slow
 def test_a_model_may_hold_linen_modules(tmp_path):
     result = train(DATA, SETTINGS, tmp_path, model=WithLinen, devices=1)
     assert result.metrics["labels"]["y"]["served_ne"] < 0.1
@@ -120,6 +121,7 @@ def test_a_model_may_hold_linen_modules(tmp_path):
     assert scores[:, 0].round().tolist() == [1, 1, 0, 0, 0]
 
 
+@pytest.mark.slow
 def test_a_run_resumes_only_with_a_model_of_the_same_shape(tmp_path):
     class Stopped:
         def is_set(self):

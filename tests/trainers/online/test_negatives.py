@@ -25,6 +25,7 @@ def events_on(items, times):
     return Events(np.broadcast_to(times, count).copy(), 0 * items, items, spellings, labels, {})
 
 
+@pytest.mark.slow
 def test_an_item_is_drawn_as_often_as_its_stated_chance():
     sampler = NegativeSampler(catalogue([0] * 900), negatives=15, seed=0)
     sampler.draw(events_on([7], 1))

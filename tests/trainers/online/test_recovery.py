@@ -26,6 +26,8 @@ from support import models
 from support.brokers import eventually, free_port
 from support.source import ROOT
 
+pytestmark = pytest.mark.slow
+
 FEED = Feed(events=30_000, users=200, items=700)  # Four dispatches.
 # Few steps, since each has dozens of collectives.
 SETTINGS = Settings(dim=4, batch_size=2048)

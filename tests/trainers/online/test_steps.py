@@ -8,6 +8,8 @@ from jmemlayer.trainers.synthetic import Feed
 from jmemlayer.trainers.train import chosen
 from support import models, training
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", models.MODELS)
 def test_a_step_copies_no_table(tmp_path, name):

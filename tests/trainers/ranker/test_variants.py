@@ -13,6 +13,8 @@ from jmemlayer.trainers.online.batches import StepBatch, TowerBatch
 from jmemlayer.trainers.online.harness import Harness, Variant
 from jmemlayer.trainers.ranker import head, model
 
+pytestmark = pytest.mark.slow
+
 ENCODING = Encoding("user", "item", always_on=(Feature("author"),), labels=("click",))
 IDS = np.arange(64)
 
