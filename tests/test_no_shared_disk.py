@@ -194,4 +194,6 @@ def test_a_burst_a_rollback_a_release_and_a_restart_fail_no_request(tmp_path, s3
         assert not front.metric("jmemlayer_shard_misses_total", reason="unreachable")
         assert all(shard.metric("jmemlayer_requests_total") for shard in shards)
         assert all("(rolled back)" in s.log and "(released)" in s.log for s in servers)
-        assert not any(SECRET.encode() in bytes(s3.client.get(k).bytes()) for k in s3.objects(run))
+        for key in s3.objects(run):
+            with contextlib.suppress(FileNotFoundError):  # The trainer may still be removing some.
+                assert SECRET.encode() not in bytes(s3.client.get(key).bytes())

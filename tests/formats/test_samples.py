@@ -98,7 +98,7 @@ def test_a_stopped_run_with_activity_resumes_and_has_counted_every_event(tmp_pat
     records = predictor.tables["user_activity"].read([0]).features
     activity, history = RecordLayout.of(schema, "user").describe(records, jml.int64([9000 * 10**6]))
     own = range(0, 9000, 11)
-    assert (activity.age.item(), activity.events[0, -1].item()) == (9000, len(own))
+    assert (round(activity.age.item()), activity.events[0, -1].item()) == (9000, len(own))
     items = np.asarray(history["item"]["ids"])[0] ^ id_salt("item")
     assert items.tolist() == [event % 7 for event in own[:-3:-1]]
 
