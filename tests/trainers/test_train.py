@@ -110,7 +110,14 @@ def test_what_is_unknown_is_averaged_over(predict):
 
 
 def test_the_artifact_holds_no_tower(predictor):
-    assert set(predictor.tables) == {"embeddings", "item_memory", "user_memory", "item_index"}
+    assert set(predictor.tables) == {
+        "embeddings",
+        "item_memory",
+        "user_memory",
+        "item_index",
+        "item_activity",
+        "user_activity",
+    }
     assert not [p.name for p in predictor.manifest.parameters if "tower" in p.name]
 
 

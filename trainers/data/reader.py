@@ -189,7 +189,8 @@ class Reader:
             if listing and not data.follow:
                 notes += validation.check_overlap(listing.source, column, ids.seen, ids.unlisted)
             notes += listing.notes if listing else []
-        self._watchdog.check_labels(self.events.path)
+        if not earlier:  # A trained model may well go on from a short file of positives.
+            self._watchdog.check_labels(self.events.path)
         for feature in () if data.follow else schema.event_features:
             if feature.kind in ("category", "number", "integer"):
                 log.convert(feature.name, functools.partial(_quick_cells, feature))
