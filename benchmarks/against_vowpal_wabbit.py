@@ -20,7 +20,7 @@ import duckdb
 
 from jmemlayer.trainers.synthetic import Feed
 
-PEER_SETTINGS = ("--lrq ui32 -l 0.1", "-l 0.1", "-l 0.3")
+PEER_SETTINGS = ("--lrq ui32 -l 0.1", "-l 0.3", "-l 0.1")
 FLAGS = "--user user_id --item item_id --time time_ms --label click --context device"
 FLAGS += " --always-on author_id"
 
