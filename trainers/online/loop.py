@@ -51,7 +51,7 @@ class Loop:
         self._publish, self._on_events = publish, on_events
         self._witness = witness
         self._under_way = collections.deque[tuple[Events, Circumstances]]()
-        self._brief = trainer.brief = brief
+        trainer.brief = brief
         self.ended = clock.ended
         self.lag: float | None = None  # On a live clock: how many seconds old the last events were.
         self.behind = not clock.live  # Whether events are waiting for the loop.
@@ -145,7 +145,7 @@ class Loop:
         # An event that is dated in the future would make all that follow it look simultaneous.
         events = dataclasses.replace(events, time=np.minimum(events.time, clock.now))
         few = len(events) <= BRIEF_EVENTS and pool.waiting <= BRIEF_TURN // 2
-        if self._brief and few and self._unwritten <= 0:
+        if self.trainer.brief and few and self._unwritten <= 0:
             self._stale = batcher.steps_per_lap() if len(events) else self._stale - 1
             return batcher.stack(events, 1, live=True, brief=True)
         waited = min(clock.now - before, clock.timeout) / (_LAP_TIMEOUTS * clock.timeout)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-import jmemlayer as jml
 from jmemlayer.serving.id_rules import UNKNOWN_USER
 from jmemlayer.trainers.data.catalogue import Catalogue
 from jmemlayer.trainers.data.events import Events
@@ -19,7 +18,7 @@ from jmemlayer.trainers.data.schema import Schema
 from jmemlayer.trainers.data.times import ALWAYS
 from jmemlayer.trainers.online.activity import FIRST, TIME_OFFSET, RecordLayout, Role, Seen
 from jmemlayer.trainers.online.timelines import Timeline
-from jmemlayer.trainers.online.tokens import id_tokens
+from jmemlayer.trainers.online.tokens import id_salt
 
 
 class Written(NamedTuple):
@@ -89,7 +88,7 @@ class Happenings:
 
         logged_in = events.user != UNKNOWN_USER
         engaged = logged_in & events.labels.any(axis=1)
-        ids = np.asarray(id_tokens("item", jml.int64(events.item), None)["ids"])
+        ids = events.item ^ id_salt("item")
         of_users = Timeline(
             RecordLayout.of(self.schema, "user"),
             stored["user"],
