@@ -1,14 +1,17 @@
 """The `jmemlayer` command. Each command imports what it needs, so that `--help` is quick."""
 
 import atexit
+import ctypes
 import functools
 import gc
+import importlib.util
 import io
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,26 +27,39 @@ app = typer.Typer(
 )
 
 
-def _starting_quickly(command: Callable[..., None]) -> Callable[..., None]:
+_SOURCE_FOLDERS = "", ".pallas_kernels", ".serving", ".trainers"  # Apart, in a checkout.
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From glibc's malloc.h.
+
+
+def _trade_memory_for_time() -> None:
+    """For a command that ends. One that runs for months must give memory back promptly."""
+    gc.set_threshold(100_000)  # Imports and tracing make many objects and little garbage.
+    if sys.platform == "linux" and "CS_GNU_LIBC_VERSION" in os.confstr_names:
+        # Or each batch's arrays would be mapped afresh, at the cost of a fault for every page.
+        for option in _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD:
+            ctypes.CDLL(None).mallopt(option, 2**25 if option == _M_MMAP_THRESHOLD else 2**26)
+
+
+def _in_own_process(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds what speeds a command up, but would not suit a process that it shared."""
+
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
-        # Imports and tracing make many objects and little garbage. But a process that runs for
-        # long must collect often, since a little garbage may hold on to large arrays.
         if command is not serve.serve and not arguments.get("follow"):
-            gc.set_threshold(100_000)
-        from jmemlayer.jax_internals import program_cache
+            _trade_memory_for_time()
+        from jmemlayer.jax_internals import program_cache, trace_cache
 
-        with program_cache.enabled():
+        specs = [importlib.util.find_spec(f"jmemlayer{name}") for name in _SOURCE_FOLDERS]
+        folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+        with program_cache.enabled(), trace_cache.enabled(folders):
             command(**arguments)
 
     return run
 
 
-for module in train, score, recommend, serve, versions, compare:
-    for command in module.app.registered_commands:
-        assert command.callback
-        command.callback = _starting_quickly(command.callback)
-    app.add_typer(module.app)
+_GROUPS = [module.app for module in (train, score, recommend, serve, versions, compare)]
+for group in _GROUPS:
+    app.add_typer(group)
 
 
 def _show_version(asked: bool) -> None:
@@ -90,4 +106,6 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # As the files that are read, in any locale.
     atexit.register(gc.freeze)  # The last collection would spend most of a second on JAX.
+    for command in (command for group in _GROUPS for command in group.registered_commands):
+        command.callback = command.callback and _in_own_process(command.callback)
     app()

@@ -10,6 +10,7 @@ from jmemlayer.deltas import taps
 from jmemlayer.deltas.history import History, fingerprints
 from jmemlayer.deltas.message import Rows
 from jmemlayer.deltas.patching import fitting_size, padded
+from jmemlayer.jax_internals import queues, trace_cache
 from jmemlayer.kernels.quantization import quantize_rows
 from jmemlayer.table.spec import TableSpec, first_device
 
@@ -118,7 +119,7 @@ class PendingRows:
         self._codes, self._scales = resized(self._codes), resized(self._scales)
 
     def _quantized(self, words: np.ndarray, rows: np.ndarray) -> tuple[jax.Array, ...]:
-        with jax.default_device(self._device):
+        with jax.default_device(self._device), queues.aside():
             return _quantize(words, rows)
 
 
@@ -127,7 +128,7 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return flat[0] if len(flat) == 1 else np.concatenate(flat)
 
 
-@jax.jit
+@trace_cache.Program
 def _quantize(words: jax.Array, rows: jax.Array) -> tuple[jax.Array, ...]:
     """The codes, the scales and the fingerprints."""
     if rows.dtype == np.int8:  # The table has done it.

@@ -6,11 +6,11 @@ fingerprints take a pass over the table, and also tell apart two tables whose co
 
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jmemlayer.jax_internals import trace_cache
 from jmemlayer.kernels import hashing
 
 _MAX_EARLY = 2**16  # A change that arrives later than this many others was lost.
@@ -62,7 +62,7 @@ class History:
             )
 
 
-@jax.jit
+@trace_cache.Program
 def fingerprints(columns: Mapping[str, Array]) -> Array:
     """For each slot, a 32-bit hash of all that serving reads of it."""
     total = jnp.uint32(0)

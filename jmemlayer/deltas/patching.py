@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jmemlayer.deltas.message import Rows
+from jmemlayer.jax_internals import trace_cache
 from jmemlayer.table.spec import TableSpec
 from jmemlayer.table.table import Table
 
@@ -65,7 +66,7 @@ class Patcher:
             }
             shardings = jax.tree.map(lambda array: array.sharding, table)
             put = jax.jit(Table.put, donate_argnums=0, out_shardings=shardings)
-            self._program = put.lower(table, slots, entries).compile()
+            self._program = trace_cache.compiled("put", put, table, slots, entries)
 
     def prepare(self, rows: Rows) -> Patch:
         """Checks `rows` and lays them out for `apply`.

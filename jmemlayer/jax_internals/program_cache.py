@@ -6,6 +6,7 @@ replaces a damaged one, and bounds its size by making every process wait for one
 """
 
 import contextlib
+import contextvars
 import hashlib
 import os
 import tempfile
@@ -22,6 +23,9 @@ from jmemlayer.jax_internals import cache_folders
 MAX_BYTES = 2**30
 _LEAST_SECONDS = "jax_persistent_cache_min_compile_time_secs"
 
+# The last that this thread asked a store for. JAX has no other way to tell a program's key.
+last_key = contextvars.ContextVar[str | None]("last_key", default=None)
+
 
 class Store:
     """A folder with a file for each program, from which the least recently used are removed.
@@ -34,6 +38,7 @@ class Store:
         self._room = 0  # Bytes that may be written before the folder is measured again.
 
     def get(self, key: str) -> bytes | None:
+        last_key.set(key)
         # GPU hosts tune kernels together, so one that compiled alone would wait for ever.
         if jax.distributed.is_initialized() and jax.default_backend() != "cpu":
             return None
@@ -96,14 +101,23 @@ def enabled() -> Iterator[None]:
                 _undo.close()
 
 
-def remembered(ingredients: Iterable[bytes], make: Callable[[], bytes]) -> bytes:
-    """What `make` returns, which may depend only on `ingredients`, and on JAX and its settings."""
-    if not isinstance(store := compilation_cache._cache, Store):
-        return make()
+def store() -> Store | None:
+    """The store that is in use, if programs are being cached in one of ours."""
+    return cache if isinstance(cache := compilation_cache._cache, Store) else None
+
+
+def key_of(ingredients: Iterable[bytes]) -> str:
+    """The key of what depends only on `ingredients`, and on JAX and its settings."""
     setting = repr([jax.__version__, sorted(jax.config.values.items())])
-    key = "".join(hashlib.sha256(part).hexdigest() for part in (setting.encode(), *ingredients))
-    if (value := store.get(key)) is None:
-        store.put(key, value := make())
+    return "".join(hashlib.sha256(part).hexdigest() for part in (setting.encode(), *ingredients))
+
+
+def remembered(ingredients: Iterable[bytes], make: Callable[[], bytes]) -> bytes:
+    """What `make` returns, which may depend only on what `key_of` covers."""
+    if (cache := store()) is None:
+        return make()
+    if (value := cache.get(key := key_of(ingredients))) is None:
+        cache.put(key, value := make())
     return value
 
 

@@ -139,6 +139,10 @@ class Kernels:
         operands = rows, keys, wanted
         return self._call("initialize", _types_of(rows), operands, 0, {"values": values})[0]
 
+    def round_trip(self, rows: Array) -> Array:
+        """It is defined in `quantization.py`."""
+        return self._call("round_trip", [(rows.shape, jnp.float32)], (rows,), 0)[0]
+
     def keep_finite(self, new: list[Array], old: list[Array]) -> list[Array]:
         return self._call("keep_finite", [*_types_of(*new), (new[0].shape[:1], bool)], (new, old))
 
@@ -153,6 +157,13 @@ class Kernels:
         return self._call(
             "pool", [sums], (rows, slots, offsets, extras), None, {"missing": missing}
         )[0]
+
+    def descend(
+        self, columns: dict[str, Array], keys: Array, slots: Array, *others: Any, **options: Any
+    ) -> list[Array]:
+        """It is defined in `composed.py`."""
+        results = [*_types_of(*jax.tree.leaves(columns)), (slots.shape, bool)]
+        return self._call("descend", results, (columns, keys, slots, *others), None, options)
 
     def tally(
         self, counters: Array, shared: list[Array], arrays: list[Array], conclude: Any, dtypes: Any

@@ -3,13 +3,15 @@
 Each takes those smaller kernels as `run`, and defines what a fused form must compute.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jmemlayer.jax_internals.ordering import after
-from jmemlayer.kernels import hashing, xla
+from jmemlayer.kernels import hashing, quantization, xla
 
 
 def locate(run: Any, tags: Array, keys: Array, query_keys: Array, **window: int) -> list[Array]:
@@ -30,6 +32,10 @@ def locate_dequantized(
 ) -> list[Array]:
     located = run.locate(tags, keys, query_keys, **window)
     return [*located, run.gather_dequantized(codes, scales, located[0])]
+
+
+def round_trip(run: Any, rows: Array) -> Array:
+    return quantization.round_trip(rows)
 
 
 def assign(
@@ -134,3 +140,50 @@ def pool(
     if "weights" in extras:
         values *= extras["weights"][:, None]
     return xla.sum_lists(values, xla.owners(offsets, slots.shape[0]), offsets.shape[0] - 1)
+
+
+def descend(
+    run: Any,
+    columns: dict[str, Array],
+    keys: Array,
+    slots: Array,
+    fresh: Array,
+    gradients: tuple[Array, Array, xla.Shares | None],
+    writes: Array,
+    *,
+    step: Callable[..., dict[str, Array]],
+    initial: hashing.InitialValues,
+) -> list[Array]:
+    """Takes an optimizer's step at each of some distinct slots, unless its result is not finite.
+
+    Args:
+        run: The smaller kernels.
+        columns: The float32 "rows", and the optimizer's state.
+        keys: The table's column.
+        slots: int32[n], with -1 for padding.
+        fresh: bool[n]. Such a slot starts from its key's `initial` row, and zeros elsewhere.
+        gradients: The rows, chains and shares of `sum_chains`. A slot's entry heads its chain.
+        writes: The table's counter.
+        step: Gives one slot's new entries, from its old ones, its gradient and `writes`.
+        initial: Gives a new row.
+
+    Returns:
+        The columns, sorted by name; and where a step was not taken.
+    """
+    (rows, following, shares), live = gradients, slots >= 0
+    heads = jnp.where(live, jnp.arange(len(slots), dtype=jnp.int32), -1)
+    old = {name: run.gather(x, jnp.where(fresh, -1, slots)) for name, x in columns.items()}
+    old["rows"] = run.initialize(old["rows"], run.gather(keys, slots), fresh, initial)
+    sums = run.sum_chains(rows, following, heads, shares)
+    new, set_aside = if_finite(run, jax.vmap(step, (0, 0, None))(old, sums, writes), old)
+    return [*(run.scatter(columns[k], slots, new[k]) for k in sorted(columns)), set_aside & live]
+
+
+def if_finite(
+    run: Any, new: dict[str, Array], old: dict[str, Array]
+) -> tuple[dict[str, Array], Array]:
+    """The `new` entries, but the `old` ones wherever any is not finite; and where that is."""
+    floats = [name for name in new if jnp.issubdtype(new[name].dtype, jnp.floating)]
+    *kept, finite = run.keep_finite([new[k] for k in floats], [old[k] for k in floats])
+    integers = {k: xla.choose(finite, new[k], old[k]) for k in new if k not in floats}
+    return integers | dict(zip(floats, kept, strict=True)), ~finite

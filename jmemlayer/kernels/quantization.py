@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_LEVELS = 127
-_MAX_SCALE = np.nextafter(np.finfo(np.float32).max / np.float32(_LEVELS), np.float32(0))
+LEVELS = 127
+MAX_SCALE = np.nextafter(np.finfo(np.float32).max / np.float32(LEVELS), np.float32(0))
 
 
 def quantize_rows(rows: Array) -> tuple[Array, Array]:
@@ -15,14 +15,14 @@ def quantize_rows(rows: Array) -> tuple[Array, Array]:
     rows = rows.astype(jnp.float32)
     # XLA turns a division by a constant into a product in some programs only, and the two round
     # differently. A delta and a snapshot must agree bit for bit, so it is a product in all.
-    scales = jnp.minimum(jnp.abs(rows).max(axis=-1) * np.float32(1 / _LEVELS), _MAX_SCALE)
+    scales = jnp.minimum(jnp.abs(rows).max(axis=-1) * np.float32(1 / LEVELS), MAX_SCALE)
     # A GPU's division can be off in its last bits, so it only finds the two nearest codes. A
     # product, which every device rounds alike, decides between them; at a tie, for the even one.
     divisors = jnp.where(scales > 0, scales, 1)[..., None]
     middles = jnp.floor(rows / divisors) + 0.5
     bounds = middles * divisors
     codes = jnp.round(middles + jnp.where(rows > bounds, 0.5, jnp.where(rows < bounds, -0.5, 0)))
-    return jnp.clip(codes, -_LEVELS, _LEVELS).astype(jnp.int8), scales
+    return jnp.clip(codes, -LEVELS, LEVELS).astype(jnp.int8), scales
 
 
 def quantize_columns(columns: dict[str, Array]) -> dict[str, Array]:

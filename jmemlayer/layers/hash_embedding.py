@@ -3,21 +3,20 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-import jax
 import optax
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jmemlayer.jax_internals import audit
-from jmemlayer.kernels import Implementation
+from jmemlayer.kernels import Implementation, row_code
 from jmemlayer.kernels.hashing import InitialValues
 from jmemlayer.layers.optimizers import RowOptimizer, rowwise_adagrad
 from jmemlayer.layers.pooling import Lists, Pooling
 from jmemlayer.layers.table_layer import TableLayer
-from jmemlayer.table import batches, defaults
+from jmemlayer.table import batches, defaults, explicit
 from jmemlayer.table.eviction import Eviction
 from jmemlayer.table.geometry import check_count
 from jmemlayer.table.ids import Int64
@@ -45,6 +44,13 @@ class Descent:
         stored = partition.stored("rows"), partition.keys(partition.fresh)
         rows = partition.kernels.initialize(*stored, partition.fresh, self.initial)
         return self.optimizer.step(partition, rows, values["rows"])
+
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        step = self.optimizer
+        columns = tuple(sorted([("rows", (step.dim,), step.dtype), *step.columns]))
+        fuses = step.dtype == "float32" and row_code.translate(step, columns, step.dim)
+        return {"step": step, "initial": self.initial} if fuses else {}
 
 
 class HashEmbedding(TableLayer):
@@ -191,6 +197,4 @@ class HashEmbedding(TableLayer):
         as_stored = not (self.purpose == "serve" or self._rounds_reads or spec.shares_home)
         on_one_gpu = spec.placement is None and spec.likely_implementation.startswith("pallas")
         has_kernel = on_one_gpu or (spec.on_one_cpu and spec.dtype == "float32")
-        # A kernel would gather a batch that is spread over devices onto each of them.
-        whole = not jax.typeof(ids.words).sharding.mesh.explicit_axes
-        return as_stored and has_kernel and whole and 0 not in ids.shape
+        return as_stored and has_kernel and explicit.is_whole(ids.words) and 0 not in ids.shape

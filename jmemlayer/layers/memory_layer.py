@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jmemlayer.kernels import Implementation
-from jmemlayer.kernels.quantization import round_trip
 from jmemlayer.layers.optimizers import RowOptimizer
 from jmemlayer.layers.table_layer import TableLayer
 from jmemlayer.layers.writeback import L2, Writeback, straight_through
@@ -187,7 +186,7 @@ class MemoryLayer(TableLayer):
         rows = lax.stop_gradient(batch.values["rows"]).astype(self.spec.read_dtype)
         if self.spec.is_int8:
             # Rounding would hide a NaN from the loss, so it is passed on.
-            rows = jnp.where(jnp.isfinite(rows), round_trip(rows), rows)
+            rows = jnp.where(jnp.isfinite(rows), self._rounded(rows), rows)
         if isinstance(self.rule, L2):
             slots = self.table.locate(ids)
             stored = self.table.take(slots) | {"keys": ids.words}

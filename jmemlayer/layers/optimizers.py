@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jmemlayer.kernels import Kernels, hashing
-from jmemlayer.kernels.xla import choose
+from jmemlayer.kernels import Kernels, composed, hashing
 from jmemlayer.table.shard import Columns
 from jmemlayer.table.spec import Column
 from jmemlayer.table.updates import Partition
@@ -100,28 +99,28 @@ class RowOptimizer:
         keys = None if self.dtype == "float32" else partition.keys(True)
         return self._step(partition.kernels, stored | {"rows": rows}, grads, keys, partition.step)
 
+    def __call__(self, old: Columns, gradient: Array, step: Array) -> Columns:
+        """One slot's entries after a step. The row is float32, whatever the table's type."""
+        row = old["rows"].astype(jnp.float32)
+        state = jax.tree.map_with_path(
+            lambda path, start: jnp.where(old[_READY.name] > 0, old[_column_name(path)], start),
+            self.transformation.init(row),
+        )
+        change, state = self.transformation.update(gradient, _at_step(state, step), row)
+        new = {_column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        new |= {_READY.name: 1} if self.columns else {}
+        new = {name: jnp.asarray(array, old[name].dtype) for name, array in new.items()}
+        return new | {"rows": jnp.asarray(optax.apply_updates(row, change))}
+
     # Its own jit, so that the tables of a model that share an optimizer share its trace too.
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def _step(
         self, kernels: Kernels, old: Columns, grads: Array, keys: Array | None, step: Array
     ) -> tuple[Columns, Array]:
-        rows = old["rows"].astype(jnp.float32)
-        state = jax.tree.map_with_path(
-            lambda path, start: choose(old[_READY.name] > 0, old[_column_name(path)], start),
-            jax.vmap(self.transformation.init)(rows),
-        )
-        changes, state = jax.vmap(self.transformation.update)(grads, _at_step(state, step), rows)
-        stepped = jnp.asarray(optax.apply_updates(rows, changes))
-        new = {_column_name(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
-        new["rows"] = stepped if keys is None else _round_at_random(stepped, keys, step)
-        if self.columns:
-            new[_READY.name] = jnp.ones(len(rows), jnp.uint8)
-        new = {name: array.astype(old[name].dtype) for name, array in new.items()}
-
-        floats = [name for name in new if jnp.issubdtype(new[name].dtype, jnp.floating)]
-        *kept, finite = kernels.keep_finite([new.pop(k) for k in floats], [old[k] for k in floats])
-        integers = {name: choose(finite, array, old[name]) for name, array in new.items()}
-        return integers | dict(zip(floats, kept, strict=True)), ~finite
+        new = jax.vmap(self, (0, 0, None))(old, grads, step)
+        if keys is not None:
+            new["rows"] = _round_at_random(new["rows"], keys, step)
+        return composed.if_finite(kernels, new, old)
 
 
 def _round_at_random(rows: Array, keys: Array, step: Array) -> Array:

@@ -15,7 +15,7 @@ from jax import Array
 
 from jmemlayer.jax_internals.audit import DroppedWriteError, expect_returned
 from jmemlayer.kernels.quantization import round_trip
-from jmemlayer.table import allocation, batches, rehashing
+from jmemlayer.table import allocation, batches, explicit, rehashing
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.lookups import miss
 from jmemlayer.table.results import Lookup, Metrics
@@ -159,7 +159,7 @@ class TableLayer(nnx.Module):
             return miss(self.spec, keys.shape[:-1])
         lookup = self.table.read(ids)
         if self._rounds_reads:
-            return lookup._replace(rows=round_trip(lookup.rows))
+            return lookup._replace(rows=self._rounded(lookup.rows))
         return lookup
 
     def delete(self, ids: Int64, *, mask: Any = None, donate: bool = False) -> Array:
@@ -200,6 +200,11 @@ class TableLayer(nnx.Module):
     @property
     def _rounds_reads(self) -> bool:
         return _as_served.value and not self.spec.is_int8
+
+    def _rounded(self, rows: Array) -> Array:
+        """`rows`, which have no gradient, as an int8 table would return them."""
+        has_kernel = self.spec.on_one_cpu and rows.size and explicit.is_whole(rows)
+        return self.spec.batch_kernels.round_trip(rows) if has_kernel else round_trip(rows)
 
     def _record(self, batch: batches.Batch) -> Any:
         """Adds to the ledger, and returns what was supplied for this record, if anything."""

@@ -9,25 +9,31 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jmemlayer.jax_internals import trace_cache
 from jmemlayer.jax_internals.tracing import is_tracing
 from jmemlayer.table import host_memory
 from jmemlayer.table.spec import TableSpec, first_device
 
-_LARGE_BYTES = 2**25
+_LARGE_BYTES = 2**22
 _MADV_COLLAPSE = 25  # Since Linux 6.1.
 
 
 def allocate(spec: TableSpec, only: Container[str] | None = None) -> dict[str, Array]:
     """All zeros: empty tags, free stamps, and the clock at 0."""
-    concrete = not is_tracing()  # Under `eval_shape`, nothing is allocated.
-    if concrete:
-        check_fits(spec)
-    arrays = {
-        name: jnp.zeros(array.shape, array.dtype, device=array.sharding)
-        for name, array in spec.abstract_arrays().items()
-        if only is None or name in only
-    }
-    return on_huge_pages(arrays) if concrete else arrays
+    names = tuple(name for name in spec.abstract_arrays() if only is None or name in only)
+    if is_tracing():  # Under `eval_shape`, nothing is allocated.
+        return _zeros(spec, names)
+    check_fits(spec)
+    arrays = (_zeros if spec.placement else _zeros_in_one_program)(spec, names)
+    return on_huge_pages({name: arrays[name] for name in names})
+
+
+def _zeros(spec: TableSpec, names: tuple[str, ...]) -> dict[str, Array]:
+    types = spec.abstract_arrays()
+    return {k: jnp.zeros(types[k].shape, types[k].dtype, device=types[k].sharding) for k in names}
+
+
+_zeros_in_one_program = trace_cache.Program(_zeros, constants=2)
 
 
 def on_huge_pages(arrays: dict[str, Array]) -> dict[str, Array]:

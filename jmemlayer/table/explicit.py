@@ -46,3 +46,8 @@ def spread(results: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     split, whole = PartitionSpec(mesh.explicit_axes), PartitionSpec()
     return jax.tree.map(lambda result: whole if len(result) % mesh.size else split, results)
+
+
+def is_whole(array: Any) -> bool:
+    """Whether a kernel may take `array`. It would gather one that is spread over devices."""
+    return not jax.typeof(array).sharding.mesh.explicit_axes

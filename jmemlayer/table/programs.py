@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jmemlayer import kernels
-from jmemlayer.jax_internals import audit, deferred
+from jmemlayer.jax_internals import audit, deferred, trace_cache
 from jmemlayer.jax_internals.ordering import after
 from jmemlayer.kernels import hashing, xla
 from jmemlayer.kernels.quantization import quantize_columns
@@ -85,7 +85,7 @@ def take(spec: TableSpec, arrays: Columns, slots: Array) -> Columns:
     return _look_up(spec, by_slot, arrays, slots[..., None])
 
 
-@_jit
+@functools.partial(trace_cache.Program, constants=1)
 def quantize(spec: TableSpec, arrays: Columns) -> Columns:
     """The arrays of the int8 table `spec`, from those of a table of any dtype."""
     # Copies, because jit would hand back the source's own buffers, which may later be donated.

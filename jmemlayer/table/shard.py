@@ -181,6 +181,17 @@ class Shard:
             elif name not in BOOKKEEPING:
                 self.scatter(name, jnp.where(fresh, slots, -1), 0)
 
+    def descend(self, slots: Array, fresh: Array, *others: Any, **options: Any) -> Array:
+        """Runs the kernel on the rows and their state. Returns where a step was not taken."""
+        names = sorted(["rows", *(column.name for column in self.spec.state)])
+        stepped = {name: self.columns.pop(name) for name in names}
+        self.replace(slots, fresh, {}, None)
+        *columns, set_aside = self._kernels.descend(
+            stepped, self.columns["keys"], slots, fresh, *others, **options
+        )
+        self.columns.update(zip(names, columns, strict=True))
+        return set_aside
+
     def _local(self, slots: Array) -> Array:
         # -1 stays negative, and so stays padding.
         return slots - self._first_slot if self.spec.placement else slots

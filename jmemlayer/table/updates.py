@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -52,6 +52,15 @@ class Rule(Protocol):
         If it reads a column that it replaces, the new entries must depend on what it read.
         Otherwise XLA could not tell that the read comes first, and would copy the column.
         """
+
+
+@runtime_checkable
+class Fusable(Protocol):
+    """A rule that may be the same as the `descend` kernel, which a CPU runs in one pass."""
+
+    @property
+    def kernel_options(self) -> dict[str, Any]:
+        """That kernel's options; or none, if it could not run this rule in one pass."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -183,6 +192,14 @@ def _store(spec: TableSpec, rule: Rule, writes: Array) -> Step:
     def slots(change: _Change) -> Array:
         return change.slots
 
+    def fused(columns: Columns, change: _Change, live: Array) -> tuple[Columns, Array]:
+        shard, slots = Shard(spec, columns), jnp.where(live, change.slots, -1)
+        gradients = change.values["rows"], change.following, change.shares
+        set_aside = shard.descend(slots, change.fresh, gradients, writes, **options)
+        return shard.columns, set_aside
+
+    if spec.on_one_cpu and isinstance(rule, Fusable) and (options := rule.kernel_options):
+        return _summed_for_each_slot(spec, fused)
     local = _in_chunks(spec, step) if rule.computes else step
     if not rule.takes_gradients:
         return routing.at_owners(spec, local, slots)

@@ -245,7 +245,7 @@ class BasePredictor:
         if manifest.index:
             query = self.programs_type(manifest.query, shortlisting[:-1], *state)
             table = self.tables[manifest.index.table]
-            shortlister = recommending.Shortlister(manifest, query, shortlisting[-1].call, table)
+            shortlister = recommending.Shortlister(manifest, query, shortlisting[-1], table)
         modules = [function.mlir_module_serialized for function in (*scoring, *shortlisting)]
         specs = {path: table.spec for path, table in self.tables.items()}
         patchers = {spec: Patcher(spec) for spec in specs.values()}  # Equal tables share one.

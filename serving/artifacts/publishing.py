@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, export
 
-from jmemlayer.jax_internals import program_cache
+from jmemlayer.jax_internals import program_cache, trace_cache
 from jmemlayer.jax_internals.exporting import without_locations
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.artifacts import artifact, jax_versions
@@ -17,7 +17,7 @@ from jmemlayer.serving.artifacts.defaults import describe as describe_defaults
 from jmemlayer.serving.artifacts.manifest import CANDIDATES, FORMAT, QUERY, VERSION, Manifest
 from jmemlayer.serving.artifacts.retrieval import Retrieval, candidate_inputs, stage_query
 from jmemlayer.serving.artifacts.scoring import run_stages
-from jmemlayer.serving.artifacts.staging import Stages
+from jmemlayer.serving.artifacts.staging import Selection, Stages
 from jmemlayer.serving.encoding.features import Encoding
 from jmemlayer.storage import folders, paths
 from jmemlayer.table.table import Table
@@ -144,22 +144,29 @@ class Publisher:
         defaults: Mapping[str, Any] | None = None,
         retrieval: Retrieval | None = None,
     ) -> None:
-        described = encoding and encoding.to_json()
-        scoring = Stages(model, score_fn, example_inputs, per_request, described)
-        features = [f.name for f in encoding.features] if encoding else []
-        unknown = {name: 0 for name in features if name in example_inputs}
-        inputs = scoring.manifest.inputs
-        stored = describe_defaults(inputs, unknown) | describe_defaults(inputs, defaults or {})
-        self.manifest, query = dataclasses.replace(scoring.manifest, defaults=stored), None
-        if retrieval:
-            request = {name: example_inputs[name] for name in per_request}
-            query, self.manifest = stage_query(retrieval, model, request, self.manifest)
-        self._stages = [scoring, query] if query else [scoring]
-        self._files = export_functions(Traced(self.manifest, scoring, query, retrieval))
+        def trace() -> tuple[Manifest, Selection, dict[str, bytes]]:
+            described = encoding and encoding.to_json()
+            scoring = Stages(model, score_fn, example_inputs, per_request, described)
+            features = [f.name for f in encoding.features] if encoding else []
+            unknown = {name: 0 for name in features if name in example_inputs}
+            inputs, selection = scoring.manifest.inputs, scoring.selection
+            stored = describe_defaults(inputs, unknown) | describe_defaults(inputs, defaults or {})
+            manifest, query = dataclasses.replace(scoring.manifest, defaults=stored), None
+            if retrieval:
+                request = {name: example_inputs[name] for name in per_request}
+                query, manifest = stage_query(retrieval, model, request, manifest)
+                selection = selection.joined(query.selection)
+            files = export_functions(Traced(manifest, scoring, query, retrieval))
+            return manifest, selection, files
+
+        identity = score_fn.identity if isinstance(score_fn, trace_cache.Identified) else None
+        specs = [layer.spec for layer in table_layers(model).values()]
+        traced = trace_cache.remembered(identity and ("published", identity, specs), trace)
+        self.manifest, self._selection, self._files = traced
 
     def parameters(self, model: Any) -> dict[str, Array]:
         """Returns the dense parameters of `model` that serving needs, by name, without copying."""
-        return {k: v for stages in self._stages for k, v in stages.parameters_of(model).items()}
+        return self._selection.of(model)
 
     def fits(self, model: Any) -> bool:
         """Returns whether the tables of `model` still have the capacities that were traced."""
@@ -210,7 +217,7 @@ def _is_finite(array: Array) -> Array:
     return jnp.isfinite(array).all()
 
 
-@jax.jit
+@trace_cache.Program
 def _copied_and_checked(arrays: list[Array]) -> tuple[list[Array], list[Array]]:
     return [*map(jnp.copy, arrays)], [*map(_is_finite, arrays)]
 

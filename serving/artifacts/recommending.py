@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, export
 
-from jmemlayer.jax_internals import program_cache
+from jmemlayer.jax_internals import trace_cache
 from jmemlayer.serving.artifacts.manifest import Index, Manifest
-from jmemlayer.serving.artifacts.scoring import Programs, everywhere
+from jmemlayer.serving.artifacts.scoring import Programs, everywhere, identity_of
 from jmemlayer.table.ids import Int64
 from jmemlayer.table.table import Table
 
@@ -50,10 +50,12 @@ class Shortlister:
     """
 
     def __init__(
-        self, manifest: Manifest, query: Programs, candidates: Callable[..., Any], table: Table
+        self, manifest: Manifest, query: Programs, candidates: export.Exported, table: Table
     ) -> None:
         assert manifest.index
-        self.query, self._candidates, self._id_words = query, candidates, manifest.index.id_words
+        self.query, self._candidates = query, candidates.call
+        self._id_words = manifest.index.id_words
+        self._identity = identity_of(manifest, [candidates]), self._id_words
         self._table = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), table
         )
@@ -88,9 +90,8 @@ class Shortlister:
         if key not in self._compiled:
             whole = everywhere([self._table])
             shapes = [jax.ShapeDtypeStruct(*argument, sharding=whole) for argument in arguments]
-            lowered = jax.jit(function, out_shardings=whole).lower(self._table, *shapes)
-            with program_cache.enabled():
-                self._compiled[key] = lowered.compile()
+            identity, jitted = (self._identity, key), jax.jit(function, out_shardings=whole)
+            self._compiled[key] = trace_cache.compiled(identity, jitted, self._table, *shapes)
         return self._compiled[key]
 
 

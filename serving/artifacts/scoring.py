@@ -1,6 +1,7 @@
 """Puts the exported stages of a model back together around a way to read its tables."""
 
 import functools
+import hashlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 from jax import Array, export
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jmemlayer.jax_internals import program_cache
+from jmemlayer.jax_internals import program_cache, trace_cache
 from jmemlayer.serving.artifacts import tensors
 from jmemlayer.serving.artifacts.manifest import Manifest
 from jmemlayer.table.ids import Int64
@@ -28,6 +29,7 @@ class Programs:
         tables: dict[str, Table],
     ) -> None:
         self._manifest, self._functions = manifest, [function.call for function in functions]
+        self.identity = identity_of(manifest, functions)
         self._state = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
             (parameters, tables),
@@ -47,7 +49,8 @@ class Programs:
         return self._scores[size, pairs]
 
     def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:
-        return jax.jit(self._run, out_shardings=self._whole).lower(*self._state, inputs).compile()
+        run = jax.jit(self._run, out_shardings=self._whole)
+        return trace_cache.compiled(self.identity, run, *self._state, inputs)
 
     def _run(
         self, parameters: Sequence[Array], tables: dict[str, Table], inputs: Sequence[Array]
@@ -56,6 +59,11 @@ class Programs:
             return tables[path].read(ids)
 
         return run_stages(self._manifest, self._functions, read, parameters, inputs)
+
+
+def identity_of(manifest: Manifest, functions: Iterable[export.Exported]) -> Any:
+    """What decides the programs that are made from these parts of an artifact."""
+    return manifest.reads, [hashlib.sha256(f.mlir_module_serialized).digest() for f in functions]
 
 
 def everywhere(tables: Iterable[Table]) -> Any:

@@ -6,7 +6,7 @@ The pieces are functions of flat tuples, batched as `[requests, candidates, ...]
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -25,6 +25,23 @@ from jmemlayer.table.results import Lookup
 from jmemlayer.table.table import Table
 
 _REQUESTS, _CANDIDATES = jax.export.symbolic_shape("requests, candidates")
+
+
+class Selection(NamedTuple):
+    """Where the parameters that serving needs are, among a model's variables outside its tables."""
+
+    places: dict[str, int]  # By name.
+    variables: int
+
+    def joined(self, other: "Selection") -> "Selection":
+        return self._replace(places=self.places | other.places)
+
+    def of(self, model: Any) -> dict[str, Array]:
+        """Their values in any state of the model."""
+        values = jax.tree.leaves(nnx.state(model, nnx.Not(TableState)))
+        if len(values) != self.variables:
+            raise ValueError("this is not the model that was traced: its variables differ")
+        return {name: jnp.asarray(values[place]) for name, place in self.places.items()}
 
 
 class Stages:
@@ -80,13 +97,10 @@ class Stages:
             caches=tuple(p for p in tables if isinstance(table_layers(model)[p], MemoryLayer)),
         )
 
-    def parameters_of(self, model: Any) -> dict[str, Array]:
-        """The values of the manifest's parameters in any state of the model, by name."""
-        values = jax.tree.leaves(nnx.state(model, nnx.Not(TableState)))
-        if len(values) != len(self._all_parameters):
-            raise ValueError("this is not the model that was traced: its variables differ")
-        pairs = zip(self.manifest.parameters, self._parameters, strict=True)
-        return {tensor.name: jnp.asarray(values[index]) for tensor, index in pairs}
+    @property
+    def selection(self) -> Selection:
+        names = (tensor.name for tensor in self.manifest.parameters)
+        return Selection(dict(zip(names, self._parameters, strict=True)), len(self._all_parameters))
 
     def abstract_arguments(self, stage: int) -> tuple[Any, ...]:
         """Those of `keys(stage)`; or, for the stage after the last, of `score`."""

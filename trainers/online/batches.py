@@ -34,7 +34,7 @@ BRIEF_EVENTS, BRIEF_TURN = 4, 32  # The small shape, for a step that has only a 
 # keep a flood of them from emptying it, each spends a credit that this many events earn.
 _EVENTS_PER_CREDIT = 4
 _SLOTS_PER_CREDIT = 4  # Bounds the credit that can be saved up.
-_LAPS = 32  # A pool goes round this many times in a finite log, if a batch for each step allows.
+_LAPS = 8  # A pool goes round this many times in a finite log, if a batch for each step allows.
 
 
 class Steps(NamedTuple):

@@ -21,9 +21,9 @@ class SampleScorer:
 
     def __init__(self, trainer: Trainer, batcher: Batcher) -> None:
         self._trainer, self._batcher = trainer, batcher
-        self._run = trainer.compiled(self._serve)
+        self._run = trainer.compiled(self._serve, closed=True)
         self._sample: Sample | None = None
-        self._step: Array | None = None  # Each call to the trainer gives it a new one.
+        self._step: Array | None = None
 
     def __call__(self, sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         if sample is not self._sample:
@@ -32,8 +32,8 @@ class SampleScorer:
                 None,
                 self._padded(sample.events, sample.circumstances),
             )
-        if self._step is not self._trainer.state.step:  # An idle trainer costs nothing.
-            self._step, self._outputs = self._trainer.state.step, self._run(*self._inputs)
+        if self._step is not self._trainer.step:  # An idle trainer costs nothing.
+            self._step, self._outputs = self._trainer.step, self._run(*self._inputs)
         logits, found = self._outputs
         return logits[: len(sample)] - sample.circumstances.offsets[:, None], found[: len(sample)]
 

@@ -69,6 +69,13 @@ class Harness:
         self._layout = Layout.of(schema)
         self.sides = Sides(schema, settings.dim)
 
+    @property
+    def identity(self) -> Any:
+        """All that decides its functions, for `trace_cache`; None for a model of the user's."""
+        if self.mesh or not self._class.__module__.startswith("jmemlayer."):
+            return None
+        return self._class, *map(dataclasses.asdict, (self.schema, self.settings, self._variant))
+
     def with_schema(self, schema: Schema) -> Harness:
         return Harness(self._class, schema, self.settings, self.mesh, self._variant)
 
@@ -177,13 +184,20 @@ class Harness:
         write(model.item_index)
 
     def serve(
-        self, model: Model, inputs: Mapping[str, Any], seen: Seen | None = None
+        self,
+        model: Model,
+        inputs: Mapping[str, Any],
+        seen: Seen | None = None,
+        mask: Array | None = None,
     ) -> tuple[Array, Array]:
-        """Logits and `found`, from the caches alone. `seen` stands in for the activity tables."""
+        """Logits and `found`, from the caches alone. `seen` stands in for the activity tables.
+
+        Given the same `mask` as `loss`, XLA computes once whatever the two have in common.
+        """
         encoding = self.schema.encoding
         item = model.item_memory.read(self._item_keys(inputs[encoding.item]))
         user = model.user_memory.read(inputs[encoding.user]) if self.schema.user_features else None
-        return self._logits(model, inputs, item[:2], user and user[:2], seen), item.found
+        return self._logits(model, inputs, item[:2], user and user[:2], seen, mask), item.found
 
     def score_rows(
         self, model: Model, inputs: Mapping[str, Any], item_rows: Array, user_rows: Array | None
@@ -312,13 +326,19 @@ class Harness:
         return expect_array(f"{self.name}.{method}", rows, shape, meaning)
 
     def _logits(
-        self, model: Model, inputs: Mapping[str, Any], item: Any, user: Any, seen: Any = None
+        self,
+        model: Model,
+        inputs: Mapping[str, Any],
+        item: Any,
+        user: Any,
+        seen: Any = None,
+        mask: Array | None = None,
     ) -> Array:
         seen = seen or Seen(None, None)
         return self._checked_logits(
             model,
-            self.sides.build(model, "user", inputs, user, records=seen.user),
-            self.sides.build(model, "item", inputs, item, records=seen.item),
+            self.sides.build(model, "user", inputs, user, mask, seen.user),
+            self.sides.build(model, "item", inputs, item, mask, seen.item),
         )
 
     def _checked_logits(

@@ -15,6 +15,7 @@ from jmemlayer.trainers.online.activity import Role
 from jmemlayer.trainers.online.batches import BRIEF_EVENTS, BRIEF_TURN, Batcher, Steps, sweep
 from jmemlayer.trainers.online.clocks import EVENTS_PER_CALL, Backlog, Clock
 from jmemlayer.trainers.online.metrics import Predictions, Tally, refuse_divergence
+from jmemlayer.trainers.online.remembering import Written
 from jmemlayer.trainers.online.steps import StepOutput, Trainer
 from jmemlayer.trainers.online.track_record import Circumstances
 
@@ -63,9 +64,10 @@ class Loop:
     def turn(self) -> Steps | None:
         """Takes the next arrivals, and starts the steps that they call for, if any."""
         steps = self._next_steps()  # Meanwhile, the device runs the last ones.
+        ready = steps and self._with_records(steps)
         outputs = None if self.clock.live else self._wait()  # A live run waits below instead.
-        if steps:
-            self._start(steps)
+        if ready:
+            self._start(*ready)
         self._count(outputs)
         # A step with neither events nor pool rows would change nothing, so it is only counted.
         self.tally.add_steps(*((steps.pool_rows, steps.with_events) if steps else (np.zeros(1), 0)))
@@ -75,7 +77,7 @@ class Loop:
 
     def compile(self, retiring: bool) -> None:
         """Compiles every call of a live turn, by making it with nothing but padding."""
-        self._start(self.batcher.dummy(), padding=True)
+        self._start(*self._with_records(self.batcher.dummy()), padding=True)
         if retiring:
             self.trainer.retire(np.zeros(0, np.int64))
         self._running = []
@@ -110,18 +112,23 @@ class Loop:
                 self.trainer.index(indexed, self.clock.now)
             self.settle()
 
-    def _start(self, steps: Steps, padding: bool = False) -> None:
-        trainer, size = self.trainer, self.clock.steps_per_call
-        seen, written = steps.happenings.apply(trainer.recall, self.clock.timeout)
+    def _with_records(self, steps: Steps) -> tuple[Steps, dict[Role, Written]]:
+        """The steps with the activity that their events saw, and the records that have changed."""
+        seen, written = steps.happenings.apply(self.trainer.recall, self.clock.timeout)
         batches, circumstances = steps.completed(seen)
         if len(steps.scored):
             self._under_way.append((steps.scored, circumstances))
+        return steps._replace(batches=batches), written
+
+    def _start(self, steps: Steps, written: dict[Role, Written], padding: bool = False) -> None:
+        trainer, size, batches = self.trainer, self.clock.steps_per_call, steps.batches
+        # The records go first, so that the next turn can recall them while these steps run.
+        if padding or any(len(each.ids) for each in written.values()):
+            trainer.remember(written)
         for start in range(0, len(batches.mask), size):
             whole = size == len(batches.mask)
             part = batches if whole else jax.tree.map(lambda x, i=start: x[i : i + size], batches)
             self._running.append(trainer.train(part))
-        if padding or any(len(each.ids) for each in written.values()):
-            trainer.remember(written)
         if padding or len(steps.indexed.ids):
             trainer.index(steps.indexed, self.clock.now)
         if len(steps.retired):

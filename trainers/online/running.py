@@ -12,6 +12,7 @@ from typing import Any
 import jax
 
 from jmemlayer import serving
+from jmemlayer.jax_internals import trace_cache
 from jmemlayer.storage import paths, processes
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.data.schema import Schema
@@ -158,7 +159,7 @@ class Run:
         self._streamer = serving.Streamer(
             self._folder.root,
             trainer.model,
-            trainer.harness.published,
+            trace_cache.Identified(trainer.harness.published, trainer.harness.identity),
             encoding.example(),
             per_request=encoding.per_request,
             encoding=encoding,
@@ -182,7 +183,7 @@ class Run:
         events = self.loop.tally.scorecard.events
         if held_back := self._held_back():  # The snapshot is then of the last model that passed.
             return {"events": max(0, events - held_back)}
-        steps = int(self._trainer.state.step)  # With those of any run that this one went on from.
+        steps = int(self._trainer.step)  # With those of any run that this one went on from.
         return self.loop.tally.window.to_json() | {"events": events, "steps": steps}
 
     def _publish(self, changes: list[Any]) -> None:

@@ -1,5 +1,6 @@
 """The jitted training step, and the state that it carries."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,7 +16,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jmemlayer as jml
 from jmemlayer import deltas
+from jmemlayer.jax_internals import queues, trace_cache
 from jmemlayer.layers.table_layer import TableMetrics, table_layers
+from jmemlayer.layers.writeback import straight_through
 from jmemlayer.table.geometry import Geometry
 from jmemlayer.trainers.online import cluster
 from jmemlayer.trainers.online.activity import TABLES, Role, as_int64
@@ -27,7 +30,7 @@ from jmemlayer.trainers.online.model import Model
 from jmemlayer.trainers.online.remembering import Written
 from jmemlayer.trainers.online.step_arrays import StepBatch, TowerBatch
 
-_RETIRED_PER_CALL = 1024
+_RETIRED_PER_CALL = _INDEXED_PER_CALL = 1024
 _ROWS_PER_CALL = 4096
 _BRIEF_ROWS = (48, 128)
 _DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
@@ -127,24 +130,35 @@ class Trainer:
             whole = NamedSharding(self.harness.mesh, PartitionSpec())
             state = cluster.replicate_rest(state, whole)
         self.state, self._whole = state, whole
-        self._steps, self._retire = self._updating(self._scan), self._updating(self._delete)
+        specs, identity = [x.spec for x in table_layers(model).values()], self.harness.identity
+        self._identity = identity and (identity, specs, list(map(jax.typeof, self._leaves)))
+        self._steps = self._updating(self._scan, but=TABLES.values())
+        self._retire = self._updating(self._delete)
         self._refresh = self._updating(self._pool_step, static=1)
         self._index = self._updating(self._index_step, only=[INDEX])
         self._remember = self._updating(self._write, only=TABLES.values())
-        self._recall = self._reading(self._read)
+        self._recall = self._reading(self._read, self._identity)
 
     def _updating(
-        self, function: Callable[..., Any], static: int = 0, only: Collection[str] = ()
+        self,
+        function: Callable[..., Any],
+        static: int = 0,
+        only: Collection[str] = (),
+        but: Collection[str] = (),
     ) -> _Update:
         """Compiles a function of the state, the streamed tables and `static` more constants.
 
-        A call costs more for each array that it returns. So `only` may name the attributes of the
-        model that it changes, and then no others are donated and returned.
+        `only` may name the attributes of the model that it changes, or `but` those that it does
+        not. Arrays that stay as they are cost a call less, and can be read while it runs.
         """
         paths = [path for path, _ in jax.tree.leaves_with_path(self.state)]
-        starts = tuple(f"model/{name}/" for name in only) or ("",)
+        wanted, spared = (tuple(f"model/{name}/" for name in names) for names in (only, but))
         names = (jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
-        places = [place for place, name in enumerate(names) if name.startswith(starts)]
+        places = [
+            place
+            for place, name in enumerate(names)
+            if name.startswith(wanted or "") and not name.startswith(spared)
+        ]
         others = sorted(set(range(len(paths))) - set(places))
 
         def run(changing: list[Array], fixed: list[Array], *arguments: Any) -> Any:
@@ -157,16 +171,17 @@ class Trainer:
         run.__name__ = function.__name__
         # The same layouts go in and come out, so it is compiled once.
         layouts = self._whole and ([self._leaves[place].sharding for place in places], self._whole)
-        constants = range(2, 3 + static)
-        compiled = _jit(run, donate_argnums=0, static_argnums=constants, out_shardings=layouts)
+        options = {"donate_argnums": 0, "out_shardings": layouts}
+        compiled = _jit(run, self._identity, states=2, constants=1 + static, **options)
         return _Update(compiled, places, others)
 
-    def _reading(self, function: Callable[..., Any]) -> Any:
+    def _reading(self, function: Callable[..., Any], identity: Any) -> Any:
         def run(leaves: list[Array], *arguments: Any) -> Any:
             model = nnx.merge(self._graph, jax.tree.unflatten(self._structure, leaves).model)
             return function(model, *arguments)
 
-        return _jit(run, out_shardings=self._whole)
+        run.__name__ = function.__qualname__
+        return _jit(run, identity, states=1, out_shardings=self._whole)
 
     @property
     def state(self) -> TrainState:
@@ -176,22 +191,32 @@ class Trainer:
     @state.setter
     def state(self, state: TrainState) -> None:
         self._leaves, self._structure = jax.tree.flatten(state)
+        self._step_place = len(jax.tree.leaves(state[: TrainState._fields.index("step")]))
 
     @state.deleter
     def state(self) -> None:
         self._leaves = []
 
     @property
+    def step(self) -> Array:
+        """The number of steps so far. Each call that may change the scores makes a new array."""
+        return self._leaves[self._step_place]
+
+    @property
     def model(self) -> Model:
         """The model as it is now. The next call invalidates its arrays."""
         return nnx.merge(self._graph, self.state.model)
 
-    def compiled(self, function: Callable[..., Any], wait: bool = True) -> Callable[..., Any]:
+    def compiled(
+        self, function: Callable[..., Any], wait: bool = True, closed: bool = False
+    ) -> Callable[..., Any]:
         """`function(model, ...)` as a function of the rest, on the model as it is when called.
 
         It returns NumPy arrays; or without `wait`, JAX's arrays while they are being computed.
+        `closed` promises that the function's name and this trainer decide all that it does.
         """
-        run, finish = self._reading(function), jax.device_get if wait else lambda result: result
+        run = self._reading(function, self._identity if closed else None)
+        finish = jax.device_get if wait else lambda result: result
         return lambda *rest: finish(run(self._leaves, *rest))
 
     def take_changes(self) -> list[Any]:
@@ -209,17 +234,19 @@ class Trainer:
 
     def index(self, batch: IndexBatch, now: int) -> None:
         """Caches the vectors by which these items are recommended. Their rows come first."""
-        for (ids, features, *flags), mask in self._in_parts(batch):
+        size = min(self._rows_per_call, _INDEXED_PER_CALL)
+        for (ids, features, *flags), mask in self._in_parts(batch, size):
             part = IndexBatch(jml.int64(ids), jml.int64(features), *flags)
             self._call(self._index, part, mask, jml.int64(np.array([now])))
 
     def recall(self, keys: Mapping[Role, np.ndarray]) -> dict[Role, np.ndarray]:
-        """The activity records of these items and users."""
+        """The activity records of these items and users. On one device, it waits for no step."""
         kept = {role: ids for role, ids in keys.items() if self.harness.sides.records[role].width}
-        parts = [
-            self._recall(self._leaves, {k: jml.int64(x) for k, x in zip(kept, part, strict=True)})
-            for part, _ in (self._in_parts(list(kept.values())) if kept else ())
-        ]
+        with contextlib.nullcontext() if self.harness.mesh else queues.aside():
+            parts = [
+                self._recall(self._leaves, dict(zip(kept, map(jml.int64, part), strict=True)))
+                for part, _ in (self._in_parts(list(kept.values())) if kept else ())
+            ]
         return {
             role: np.concatenate([_on_host(part[role]) for part in parts])[: len(ids)]
             if role in kept
@@ -291,10 +318,10 @@ class Trainer:
         harness, model = self.harness, nnx.merge(self._graph, state.model)
         before = jax.tree.map(jnp.asarray, nnx.state(model, _DENSE))
         with jml.as_served():
-            served_logits, found = harness.serve(model, batch.inputs, batch.seen)
+            served_logits, found = harness.serve(model, batch.inputs, batch.seen, batch.mask)
         key = jax.random.fold_in(jax.random.key(harness.settings.seed), state.step)
         with deltas.collect(model, tables) as changes:
-            differentiate = jml.value_and_grad(harness.loss, has_aux=True)
+            differentiate = jml.value_and_grad(self._loss_to_descend, has_aux=True)
             (_, train_logits), grads = differentiate(model, batch, key)
 
         # A batch that is all padding must not move batch statistics or random streams.
@@ -317,6 +344,11 @@ class Trainer:
         output = StepOutput(predictions, _lost(model), sizes, batch.labels, batch.mask)
         state = TrainState(nnx.state(model), optimizer, state.step + active, gathered)
         return state, (output, changes)
+
+    def _loss_to_descend(self, model: Model, batch: StepBatch, key: Array) -> tuple[Array, Array]:
+        """It gives 0 for the loss. Nothing needs the value, but writes would wait for it."""
+        loss, logits = self.harness.loss(model, batch, key)
+        return straight_through(loss, jnp.zeros_like(loss)), logits
 
     def _pool_step(
         self, state: TrainState, tables: Paths, role: Role, batch: TowerBatch
@@ -360,9 +392,9 @@ class Trainer:
         return state._replace(model=nnx.state(model)), (None, changes)
 
 
-def _jit(function: Callable[..., Any], **options: Any) -> Any:
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(function, compiler_options=_CPU_OPTIONS if on_cpu else None, **options)
+def _jit(function: Callable[..., Any], identity: Any, **options: Any) -> trace_cache.Program:
+    options["compiler_options"] = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    return trace_cache.Program(function, identity, **options)
 
 
 def _unshared(state: TrainState) -> TrainState:

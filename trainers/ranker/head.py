@@ -79,7 +79,10 @@ class Head(nnx.Module):
         loss = _MISS_LOGITS * optax.sigmoid_binary_cross_entropy(missed, labels).sum(axis=1)
         loss = found * (loss + _MISS_VECTOR * jnp.square(change[:, count:]).sum(axis=1))
         for side, stand_ins in ((user, self.unknown_user), (item, self.unknown_item)):
-            distances = jnp.square(lax.stop_gradient(side.features) - stand_ins[1:]).sum(axis=2)
+            # Multiplied out, a squared distance has a gradient that takes one pass over the rows.
+            rows, means = lax.stop_gradient(side.features), stand_ins[1:]
+            distances = jnp.square(rows).sum(axis=2) + jnp.square(means).sum(axis=1)
+            distances -= 2 * (rows * means).sum(axis=2)
             loss += _OMITTED * (distances * side.known[:, 1:]).sum(axis=1)
         return loss
 

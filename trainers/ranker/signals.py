@@ -81,12 +81,11 @@ class Signals(nnx.Module):
         """How often the item's ID and cached tokens occur among what is known of the user."""
         columns = {self._item: item.id, **item.cached}
         for name in self._history:
-            past = user.history[name]
-            same = (
-                (past["ids"] == columns[name]["ids"]) * past["weights"] * columns[name]["weights"]
-            )
-            yield same.sum(axis=1)
-            yield same @ _RECENCY ** np.arange(same.shape[1], dtype=np.float32)
+            # Padding is 0, which no token with a weight equals.
+            same = (user.history[name]["ids"] == columns[name]["ids"]).astype(jnp.float32)
+            places = np.arange(same.shape[1], dtype=np.float32)[:, None]
+            plain_and_faded = np.float32([1, _RECENCY]) ** places
+            yield from (same @ plain_and_faded * columns[name]["weights"]).T
         # A request may bring a history of its own, and a user may be an item's author.
         lists = [(user.features[name], salt) for name, salt in self._salts]
         for tokens, salt in [*lists, (user.id, int(id_salt("user")))]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from jmemlayer.kernels import Kernels, composed, hashing, xla
+from jmemlayer.kernels import Kernels, composed, hashing, row_code, xla
 from jmemlayer.kernels.numba import ffi, screening
 from jmemlayer.kernels.numba.sizes import (
     CACHE_LINE,
@@ -147,6 +147,12 @@ def inspect_rows(rows: Array, live: Array) -> list[Array]:
     return _call("step_handlers.inspect_rows", plan, [flags, flags], rows, live)
 
 
+def round_trip(rows: Array) -> Array:
+    flat = rows.astype(jnp.float32).reshape(-1, rows.shape[-1])
+    plan = len(flat), _row_nanoseconds(flat)
+    return _call("step_handlers.round_trip", plan, _types(flat), flat)[0].reshape(rows.shape)
+
+
 def initialize(rows: Array, keys: Array, wanted: Array, *, values: hashing.InitialValues) -> Array:
     _expect(keys, jnp.uint32, len(rows), 2)
     _expect(wanted, jnp.bool_, len(rows))
@@ -188,14 +194,10 @@ def chain(leaders: Array) -> list[Array]:
 
 
 def sum_chains(rows: Array, following: Array, heads: Array, shares: xla.Shares | None) -> Array:
-    count = len(following) if shares else 0
-    sources, factors = shares or (np.zeros(0, np.int32), np.zeros(0, np.float32))
     _expect(rows, jnp.float32, len(rows), rows.shape[1])
     _expect(following, jnp.int32, len(following))
-    _expect(sources, jnp.int32, count)
-    _expect(factors, jnp.float32, count)
     sums = ShapeDtypeStruct((len(heads), rows.shape[1]), jnp.float32)
-    operands = rows, following, heads, sources, factors
+    operands = rows, following, *_shares(shares, len(following)), heads
     return _call("step_handlers.sum_chains", _row_plan(sums, heads), sums, *operands)
 
 
@@ -210,6 +212,39 @@ def keep_finite(new: list[Array], old: list[Array]) -> list[Array]:
     results = _types(*flat[: len(new)], ShapeDtypeStruct((count,), bool))
     *kept, finite = _call("step_handlers.keep_finite", plan, results, *flat, in_place=len(new))
     return [*(x.reshape(array.shape) for x, array in zip(kept, new, strict=True)), finite]
+
+
+def descend(
+    columns: dict[str, Array],
+    keys: Array,
+    slots: Array,
+    fresh: Array,
+    gradients: tuple[Array, Array, xla.Shares | None],
+    writes: Array,
+    *,
+    step: Any,
+    initial: hashing.InitialValues,
+) -> list[Array]:
+    """It is defined in `composed.py`."""
+    (size, dim), (rows, following, shares) = columns["rows"].shape, gradients
+    names, arrays = sorted(columns), jax.tree.leaves(columns)
+    entries = tuple((name, columns[name].shape[1:], columns[name].dtype.name) for name in names)
+    code = row_code.translate(step, entries, dim)
+    assert code, "the caller has checked that the step can be translated"
+    chex.assert_equal_shape_prefix([keys, *arrays], 1)
+    _expect(columns["rows"], jnp.float32, size, dim)
+    _expect(keys, jnp.uint32, size, 2)
+    _expect(rows, jnp.float32, len(rows), dim)
+    _expect(following, jnp.int32, len(slots))
+    _expect(slots, jnp.int32, len(slots))
+    _expect(fresh, jnp.bool_, len(slots))
+    _expect(writes, jnp.uint32)
+    settings = *ffi.register_row_step(code), initial.stream, len(arrays), names.index("rows")
+    plan = len(slots), sum(map(_row_nanoseconds, arrays)), *settings, *map(_row_bytes, arrays)
+    chains = rows, following, *_shares(shares, len(slots))
+    others = keys, slots, fresh, writes, np.float32(initial.width)
+    operands, results = (*arrays, *chains, *others), _types(*arrays, fresh)
+    return _call("step_handlers.descend", plan, results, *operands, in_place=len(arrays))
 
 
 def compact(flags: Array) -> list[Array]:
@@ -268,6 +303,14 @@ def _call(body: str, plan: tuple[Any, ...], results: Any, *operands: Any, in_pla
 
 def _types(*arrays: Any) -> list[ShapeDtypeStruct]:
     return [ShapeDtypeStruct(array.shape, array.dtype) for array in arrays]
+
+
+def _shares(shares: xla.Shares | None, count: int) -> tuple[Any, Any]:
+    """The sources and the factors of `count` entries, or two empty arrays."""
+    sources, factors = shares or (np.zeros(0, np.int32), np.zeros(0, np.float32))
+    _expect(sources, jnp.int32, count if shares else 0)
+    _expect(factors, jnp.float32, len(sources))
+    return sources, factors
 
 
 def _cells(count: int) -> tuple[int, ShapeDtypeStruct]:

@@ -17,6 +17,7 @@ from typing import Any
 from llvmlite import binding
 
 from jmemlayer.jax_internals import cache_folders, ffi_layout
+from jmemlayer.kernels.row_code import ENTRY
 
 # All that a kernel can call. It is read at import, so that it describes the code that is loaded.
 _SOURCES = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(ffi_layout.__file__)]
@@ -25,7 +26,6 @@ _VERSION = hashlib.sha256(
     repr([*map(importlib.metadata.version, ("numba", "llvmlite")), _CPU]).encode()
     + b"".join(source.read_bytes() for source in _SOURCES if source.is_file())
 ).hexdigest()[:16]
-_ENTRY = "jmemlayer_entry"
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 binding.initialize_native_target()
@@ -47,13 +47,26 @@ def address_of(function: str, signature: str, **symbols: int) -> int:
         signature: In Numba's notation.
         symbols: The addresses that the code asks for by name.
     """
-    library = binding.JITLibraryBuilder()
     for name, address in symbols.items():
-        library.import_symbol(name, address)
         binding.add_symbol(name, address)  # Numba links what it compiles too.
-    library.add_object_img(_machine_code(function, signature))
-    _LIBRARIES.append(library.add_current_process().export_symbol(_ENTRY).link(_LINKER, function))
-    return _LIBRARIES[-1][_ENTRY]
+    return _link(_machine_code(function, signature), function, symbols)
+
+
+def address_of_text(code: str) -> int:
+    """The address of the entry of a program in LLVM's text, which takes a moment to compile."""
+    program, machine = binding.parse_assembly(code), _machine()
+    program.triple, program.data_layout = machine.triple, str(machine.target_data)
+    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    passes.getModulePassManager().run(program, passes)
+    return _link(machine.emit_object(program), f"text{len(_LIBRARIES)}", {})
+
+
+def _link(machine_code: bytes, name: str, symbols: dict[str, int]) -> int:
+    library = binding.JITLibraryBuilder().add_object_img(machine_code).add_current_process()
+    for symbol, address in symbols.items():
+        library.import_symbol(symbol, address)
+    _LIBRARIES.append(library.export_symbol(ENTRY).link(_LINKER, name))
+    return _LIBRARIES[-1][ENTRY]
 
 
 def _machine_code(function: str, signature: str) -> bytes:
@@ -80,14 +93,17 @@ def _compile(function: str, signature: str) -> bytes:
     source = getattr(importlib.import_module(f"{__package__}.{module}"), name)
     compiled = numba.cfunc(signature, error_model="numpy")(source)
     program = binding.parse_assembly(compiled.inspect_llvm())
-    program.get_function(compiled.native_name).name = _ENTRY
+    program.get_function(compiled.native_name).name = ENTRY
     # No kernel raises, but LLVM may keep the calls into Numba's runtime that would report it.
     for name in [each.name for each in program.functions if each.is_declaration]:
         if name.startswith(("numba_", "NRT_")):
             program.link_in(binding.parse_assembly(f"define void @{name}() {{ unreachable }}"))
+    return _machine().emit_object(program)
+
+
+def _machine() -> Any:
     target = binding.Target.from_triple(binding.get_process_triple())
-    machine = target.create_target_machine(**_CPU, opt=3, reloc="pic", codemodel="default")
-    return machine.emit_object(program)
+    return target.create_target_machine(**_CPU, opt=3, reloc="pic", codemodel="default")
 
 
 @functools.cache

@@ -7,11 +7,13 @@ the entries that a thread takes at a time, and then the body's own settings.
 
 import ctypes
 import functools
+import hashlib
 import threading
 
 import jax
 import numpy as np
 
+from jmemlayer.jax_internals import trace_cache
 from jmemlayer.kernels.numba import caching
 
 # A body's number is its position here.
@@ -26,10 +28,12 @@ BODIES = (
     "slot_handlers.argmax_by_key",
     "slot_handlers.assign",
     "step_handlers.inspect_rows",
+    "step_handlers.round_trip",
     "step_handlers.initialize",
     "step_handlers.pool",
     "step_handlers.chain",
     "step_handlers.sum_chains",
+    "step_handlers.descend",
     "step_handlers.keep_finite",
     "step_handlers.compact",
     *(
@@ -42,9 +46,10 @@ BODY, ENTRIES, CHUNK, SETTINGS = range(4)  # The words of a plan.
 CHUNKS_PER_THREAD = 2  # With less to do, a thread wakes too late to be of use.
 _CHUNK_NANOSECONDS = 12_000
 
-# Cached machine code cannot hold addresses, so it finds them here: the bodies, and then `assist`.
-ASSIST = len(BODIES)
-_FUNCTIONS = (ctypes.c_int64 * (ASSIST + 1))()
+# Cached machine code cannot hold addresses, so it finds them here: the bodies, then `assist`, and
+# then a linked list of the rows' steps. Each node is a digest, an address and the next node.
+ASSIST, ROW_STEPS = len(BODIES), len(BODIES) + 1
+_FUNCTIONS = (ctypes.c_int64 * (ROW_STEPS + 1))()
 _REGISTERING = threading.Lock()
 
 
@@ -60,8 +65,24 @@ def entries_for(threads: int) -> tuple[int, float]:
 
 def register(body: str) -> str:
     """Compiles `body`, or loads it from the cache on disk. Returns XLA's name for it."""
+    trace_cache.needs(register, body)
     with _REGISTERING:  # XLA refuses a name twice, and threads may trace at the same time.
         return _register(body)
+
+
+def register_row_step(code: str) -> list[int]:
+    """Compiles what `row_code` wrote. Returns the two settings by which a body finds it."""
+    trace_cache.needs(register_row_step, code)
+    with _REGISTERING:
+        return np.array([_row_step_node(code)[0]]).view(np.int32).tolist()
+
+
+@functools.cache  # It also keeps the node alive.
+def _row_step_node(code: str) -> ctypes.Array[ctypes.c_int64]:
+    digest = int.from_bytes(hashlib.sha256(code.encode()).digest()[:8], signed=True)
+    node = (ctypes.c_int64 * 3)(digest, caching.address_of_text(code), _FUNCTIONS[ROW_STEPS])
+    _FUNCTIONS[ROW_STEPS] = ctypes.addressof(node)
+    return node
 
 
 @functools.cache

@@ -9,7 +9,15 @@ import numpy as np
 from numba import types
 
 from jmemlayer.jax_internals import ffi_layout as layout
-from jmemlayer.kernels.numba.ffi import ASSIST, BODY, CHUNK, CHUNKS_PER_THREAD, ENTRIES, SETTINGS
+from jmemlayer.kernels.numba.ffi import (
+    ASSIST,
+    BODY,
+    CHUNK,
+    CHUNKS_PER_THREAD,
+    ENTRIES,
+    ROW_STEPS,
+    SETTINGS,
+)
 from jmemlayer.kernels.numba.intrinsics import (
     atomic_add,
     call,
@@ -51,6 +59,16 @@ def _planned(frame: int, index: int) -> Any:
 @inlined
 def setting(frame: int, index: int) -> Any:
     return _planned(frame, SETTINGS + index)
+
+
+@inlined
+def row_step(frame: int) -> Any:
+    """The address of the code that `ffi.register_row_step` gave the first two settings for."""
+    digest = load(np.int64, data(frame, layout.ARGUMENT, 0) + 4 * SETTINGS, 0)
+    node = _word(symbol_address("jmemlayer_functions"), ROW_STEPS)
+    while _word(node, 0) != digest:
+        node = _word(node, 2)
+    return _word(node, 1)
 
 
 @inlined

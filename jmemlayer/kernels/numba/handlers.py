@@ -130,7 +130,7 @@ def locate(frame: int, start: int, stop: int) -> None:
 
 
 @inlined
-def _rows_ahead(width: int) -> int:
+def rows_ahead(width: int) -> int:
     return max(2, min(AHEAD, _AHEAD_BYTES // width))
 
 
@@ -145,7 +145,7 @@ def prefetch_row(column: int, slot: int, width: int) -> None:
 @inlined
 def _move_rows(column: Any, batch: Any, width: int, into_column: bool) -> None:
     (stored, size), (values, slots, start, stop) = column, batch
-    ahead = _rows_ahead(width)
+    ahead = rows_ahead(width)
     for entry in range(start, min(start + ahead, stop)):
         prefetch_row(stored, index_at(slots, entry), width)
     for entry in range(start, stop):
@@ -203,7 +203,7 @@ def _dequantize(frame: int, start: int, stop: int, first: int, slots: int, rows:
     """The codes are argument `first`, and the scales the next."""
     codes, scales = data(frame, ARGUMENT, first), data(frame, ARGUMENT, first + 1)
     size, dim = dimension(frame, ARGUMENT, first, 0), dimension(frame, ARGUMENT, first, 1)
-    ahead = _rows_ahead(dim)
+    ahead = rows_ahead(dim)
     for entry in range(start - ahead, stop):
         if entry + ahead < stop:
             prefetch_row(codes, index_at(slots, entry + ahead), dim)

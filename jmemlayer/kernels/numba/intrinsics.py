@@ -76,6 +76,18 @@ def symbol_address(_typing: Any, name: Any) -> Any:
     return types.int64(name), emit
 
 
+@intrinsic(prefer_literal=True)
+def on_stack(_typing: Any, size: Any) -> Any:
+    """The address of `size` bytes, which last until the function returns."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> Any:
+        space = cgutils.alloca_once(builder, ir.IntType(8), size.literal_value)
+        space.align = CACHE_LINE
+        return builder.ptrtoint(space, _I64)
+
+    return types.int64(size), emit
+
+
 @intrinsic
 def copy_bytes(_typing: Any, target: Any, source: Any, count: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
