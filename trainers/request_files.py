@@ -7,6 +7,7 @@ from typing import TextIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from jmemlayer import serving
 from jmemlayer.serving.encoding import cells
@@ -21,6 +22,7 @@ from jmemlayer.trainers.errors import InputError, located
 # A spreadsheet runs a cell that starts like a formula. A negative integer is harmless.
 _FORMULA_STARTS, _NEGATIVE = "=+@-", r"^-[0-9]+(\.0*)?$"
 _NEEDS_QUOTES = ',"\n\r'
+_UNQUOTED = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
 
 
 def encoding_of(predictor: serving.Predictor, run: object) -> serving.Encoding:
@@ -69,24 +71,30 @@ def write_csv(out: TextIO, header: Sequence[str], blocks: Iterable[Sequence[cell
 
 
 def _as_lines(columns: Sequence[cells.Values]) -> str:
-    fields = [_as_field(cells.as_arrow(column)) for column in columns]
-    lines = pc.binary_join_element_wise(*fields, ",", null_handling="replace")
-    return _joined(lines, "\n") + "\n" if len(lines) else ""
+    fields, have_quotes = zip(*(_as_field(cells.as_arrow(x)) for x in columns), strict=True)
+    if any(have_quotes):  # Arrow's writer quotes all text or none.
+        texts = (field.cast(pa.string()) for field in fields)
+        quoted = pc.binary_join_element_wise(*texts, ",", null_handling="replace")
+        return _joined(quoted, "\n") + "\n"
+    table, lines = pa.table(fields, names=[""] * len(fields)), pa.BufferOutputStream()
+    pyarrow.csv.write_csv(table, lines, _UNQUOTED)
+    return str(lines.getvalue(), "utf-8")
 
 
-def _as_field(column: pa.Array) -> pa.Array:
+def _as_field(column: pa.Array) -> tuple[pa.Array, bool]:
+    """The cells as they are to be written, and whether any is quoted."""
     if pa.types.is_integer(column.type) or pa.types.is_float32(column.type):
-        return column.cast(pa.string())
+        return column, False
     text = cells.as_text(column).fill_null("")
     whole = _joined(text, "")
     starts = [cells.flags(pc.starts_with(text, each)) for each in _FORMULA_STARTS if each in whole]
     if np.any(starts):
         is_formula = np.any(starts, axis=0) & ~cells.matches(text, _NEGATIVE)
         text = pc.if_else(is_formula, pc.binary_join_element_wise("'", text, ""), text)
-    if any(each in whole for each in _NEEDS_QUOTES):
+    if has_quotes := any(each in whole for each in _NEEDS_QUOTES):
         quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
         text = pc.if_else(cells.matches(text, f"[{_NEEDS_QUOTES}]"), quoted, text)
-    return text
+    return text, has_quotes
 
 
 def _joined(text: pa.Array, separator: str) -> str:

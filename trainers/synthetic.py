@@ -10,7 +10,6 @@ import pyarrow.parquet as pq
 from jmemlayer.trainers.config import Data
 from jmemlayer.trainers.labels import parse_labels
 
-_START_MS = 1_700_000_000_000
 _TOPICS = 12
 _FACTORS = 4
 _CHUNK = 500_000
@@ -26,6 +25,7 @@ class Feed:
     authors: int = 100
     seed: int = 0
     hours: float = 7 * 24  # From the first event to the last.
+    start_ms: int = 1_700_000_000_000  # The time of the first event.
 
     def write(self, folder: Path) -> Data:
         """Writes `events.parquet` and `items.parquet` in `folder`, and says how to read them."""
@@ -55,7 +55,7 @@ class Feed:
             click = rng.logistic(size=size) < logit + 0.5 * phone - 1
             return pa.table(
                 {
-                    "time_ms": _START_MS + (now * span_ms).astype(np.int64),
+                    "time_ms": self.start_ms + (now * span_ms).astype(np.int64),
                     "user_id": user,
                     "item_id": item,
                     "device": pa.array(["desktop", "phone"]).take(phone.astype(np.int8)),
@@ -80,7 +80,7 @@ class Feed:
             "author_id": author,
             "topic": topic,
             "seconds": seconds,
-            "published_ms": _START_MS + (arrival * span_ms).astype(np.int64),
+            "published_ms": self.start_ms + (arrival * span_ms).astype(np.int64),
         }
         pq.write_table(pa.table(items), data.items)
         first = draw(0)

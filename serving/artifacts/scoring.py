@@ -9,7 +9,7 @@ import jax
 from jax import Array, export
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jmemlayer.jax_internals import program_cache, trace_cache
+from jmemlayer.jax_internals import compiler_options, program_cache, trace_cache
 from jmemlayer.serving.artifacts import tensors
 from jmemlayer.serving.artifacts.manifest import Manifest
 from jmemlayer.table.ids import Int64
@@ -49,7 +49,8 @@ class Programs:
         return self._scores[size, pairs]
 
     def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:
-        run = jax.jit(self._run, out_shardings=self._whole)
+        options = compiler_options.for_small_operations()
+        run = jax.jit(self._run, out_shardings=self._whole, compiler_options=options)
         return trace_cache.compiled(self.identity, run, *self._state, inputs)
 
     def _run(

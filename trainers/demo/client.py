@@ -36,7 +36,8 @@ def do(job: Job) -> tuple[Rows, Rows]:
     events, metrics = compared.records[MEMORY_LAYER]["events"], RunFolder(job.run).metrics
     with job.items.open(newline="") as file:
         listed = list(csv.DictReader(file))
-    with serving.Predictor.follow(job.run, timeout=_PATIENCE_SECONDS) as live:
+    # It sends only small requests, so most of what a server compiles would go unused.
+    with serving.Predictor.follow(job.run, timeout=_PATIENCE_SECONDS, warm_up=False) as live:
         started = time.monotonic()
         while not (metrics.exists() and json.loads(metrics.read_text())["events"] == events):
             _pause(started)

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,9 @@ def run_demo(out: Path | None, progress: Progress = quiet) -> Demo:
     """Keeps the run in `out`, if given. Otherwise only the report is kept, in a new folder."""
     with tempfile.TemporaryDirectory(prefix="jmemlayer-demo-") as name:
         folder = Path(name)
-        data = _FEED.write(folder)
+        # It ended within the hour, so that the live trainer does not seem to lag by years.
+        hours = int(time.time() - _FEED.start_ms / 1000) // 3600 - int(_FEED.hours)
+        data = dataclasses.replace(_FEED, start_ms=_FEED.start_ms + 3_600_000 * hours).write(folder)
         events, items = _as_csv(data.events), _as_csv(data.items)
         job = client.Job(data, _SETTINGS, folder / "compared", out or folder / "run", items)
         with _second_process(job, folder) as ended, _compiling_quickly():

@@ -16,7 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jmemlayer as jml
 from jmemlayer import deltas
-from jmemlayer.jax_internals import queues, trace_cache
+from jmemlayer.jax_internals import compiler_options, queues, trace_cache
 from jmemlayer.layers.table_layer import TableMetrics, table_layers
 from jmemlayer.layers.writeback import straight_through
 from jmemlayer.table.geometry import Geometry
@@ -34,12 +34,6 @@ _RETIRED_PER_CALL = _INDEXED_PER_CALL = 1024
 _ROWS_PER_CALL = 4096
 _BRIEF_ROWS = (48, 128)
 _DENSE = nnx.Not((jml.TableState, TableMetrics))  # Every variable outside the tables.
-# A step is hundreds of small operations. On a CPU, handing each to a library or to another thread
-# costs more than it saves, so only matrix products are.
-_CPU_OPTIONS = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-}
 Paths = tuple[str, ...]
 
 
@@ -393,7 +387,7 @@ class Trainer:
 
 
 def _jit(function: Callable[..., Any], identity: Any, **options: Any) -> trace_cache.Program:
-    options["compiler_options"] = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
+    options["compiler_options"] = compiler_options.for_small_operations()
     return trace_cache.Program(function, identity, **options)
 
 
