@@ -7,6 +7,7 @@ a process where no other code can have changed ours, so only the command turns t
 
 import contextlib
 import contextvars
+import copyreg
 import dataclasses
 import functools
 import hashlib
@@ -20,6 +21,7 @@ from typing import Any
 
 import jax
 from jax._src import compilation_cache
+from jax._src.layout import AutoLayout
 from jax._src.lib import xla_client
 from jax.experimental import serialize_executable
 
@@ -52,6 +54,8 @@ def enabled(folders: Iterable[str | Path]) -> Iterator[None]:
     versions = [sys.version, *map(importlib.metadata.version, _LIBRARIES)]
     digest = hashlib.sha256(repr(versions).encode() + b"\0".join(map(Path.read_bytes, files)))
     _code = digest.hexdigest() if files else None  # Without them, no change could be noticed.
+    # An array's type names this object. JAX would unpickle a copy, and then tell the types apart.
+    copyreg.pickle(type(AutoLayout), lambda _: (_auto_layout, ()))
     try:
         yield
     finally:
@@ -178,6 +182,10 @@ class _Repeated:
 
     def __reduce__(self) -> _Call:
         return self.call
+
+
+def _auto_layout() -> Any:
+    return AutoLayout
 
 
 def _devices(platform: str, number: int) -> Any:

@@ -200,8 +200,8 @@ class Batcher:
             index_batch(self.schema, self.items, *pool, events, now, at),
         )
 
-    def requests(self, events: Events) -> dict[str, Any]:
-        """The inputs with which `events` would be served, a row for each."""
+    def requests(self, events: Events, rows: np.ndarray | None = None) -> dict[str, Any]:
+        """The inputs with which `events` would be served. `rows` are their items', if known."""
         schema, encoding = self.schema, self.schema.encoding
         inputs = {encoding.user: jml.int64(events.user), encoding.item: jml.int64(events.item)}
         if encoding.time:
@@ -209,12 +209,12 @@ class Batcher:
         columns = {
             f.name: as_tokens(f.arrays(events.features[f.name])) for f in schema.event_features
         }
-        for catalogue, served, keys in (
-            (self.items, schema.item_served, events.item),
-            (self.users, schema.user_served, events.user),
-        ):
-            if served:
-                columns |= self._listed(catalogue, served, catalogue.rows_of(keys), events.time)
+        if schema.item_served:
+            rows = self.items.rows_of(events.item) if rows is None else rows
+            columns |= self._listed(self.items, schema.item_served, rows, events.time)
+        if schema.user_served:
+            rows = self.users.rows_of(events.user)
+            columns |= self._listed(self.users, schema.user_served, rows, events.time)
         return inputs | columns
 
     def steps_per_lap(self) -> int:
@@ -258,12 +258,13 @@ class Batcher:
             )
             return _tower_batch(catalogue, *(np.concatenate(pair, axis=1) for pair in halves))
 
+        requests = self.requests(scored, rows if scored is events else None)
         items, users = tower(self.items, events.item, rows, turns.items, turns.background), None
         if self.schema.user_features:
             rows = self.users.rows_of(events.user)
             users = tower(self.users, events.user, rows, turns.users, turns.users)
         inputs, labels = jax.tree.map(
-            lambda array: _placed(array, places), (self.requests(scored), scored.labels)
+            lambda array: _placed(array, places), (requests, scored.labels)
         )
         return StepBatch(inputs, labels, mask, items, users)
 

@@ -235,18 +235,14 @@ class Trainer:
 
     def recall(self, keys: Mapping[Role, np.ndarray]) -> dict[Role, np.ndarray]:
         """The activity records of these items and users. On one device, it waits for no step."""
-        kept = {role: ids for role, ids in keys.items() if self.harness.sides.records[role].width}
+        records = {role: np.zeros((len(ids), 0), np.int64) for role, ids in keys.items()}
         with contextlib.nullcontext() if self.harness.mesh else queues.aside():
-            parts = [
-                self._recall(self._leaves, dict(zip(kept, map(jml.int64, part), strict=True)))
-                for part, _ in (self._in_parts(list(kept.values())) if kept else ())
-            ]
-        return {
-            role: np.concatenate([_on_host(part[role]) for part in parts])[: len(ids)]
-            if role in kept
-            else np.zeros((len(ids), 0), np.int64)
-            for role, ids in keys.items()
-        }
+            for role, ids in keys.items():
+                if self.harness.sides.records[role].width:
+                    parts = (jml.int64(part) for (part,), _ in self._in_parts([ids]))
+                    read = [self._recall(self._leaves, {role: part})[role] for part in parts]
+                    records[role] = np.concatenate(list(map(_on_host, read)))[: len(ids)]
+        return records
 
     def remember(self, written: Mapping[Role, Written]) -> None:
         """Stores activity records."""

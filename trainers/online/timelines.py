@@ -42,7 +42,7 @@ class Timeline:
         self._happens = starts[:, 0] + np.searchsorted(in_order, times)
         self._reads = starts + np.searchsorted(in_order, times - times % max(timeout, 1))[:, None]
         self._order = np.argsort(self._happens, kind="stable")
-        self.seen = np.empty((*places.shape, layout.width), np.int64)
+        self.seen = records.take(places, axis=0)
 
     def add_counts(self, amounts: np.ndarray, chosen: np.ndarray) -> None:
         """Adds each `chosen` event's `amounts` to counts that fade at each half-life."""
@@ -73,18 +73,20 @@ class Timeline:
     def add_entries(self, entries: np.ndarray, chosen: np.ndarray) -> None:
         """Puts each `chosen` event's entry at the front of its record's list."""
         head, depth, size = self._layout.head, self._layout.depth, len(self._layout.columns)
-        if not (depth and size and len(self._records)):
+        if not (depth and size and chosen.any()):
             return
         events, starts, sizes, before = self._sorted(chosen)
-        # Each record has a stretch of `tape` with its new entries, newest first, and then its old
-        # ones. Its list at any moment is a window on that.
-        tape = np.empty((len(self._records) * depth + len(events), size), np.int64)
+        # Each record that changes has a stretch of `tape` with its new entries, newest first, and
+        # then its old ones. Its list at any moment is a window on that.
+        changed, rows = np.flatnonzero(sizes), self._places[events, 0]
+        tape = np.empty((len(changed) * depth + len(events), size), np.int64)
         windows = sliding_window_view(tape.reshape(-1), depth * size, writeable=True)[::size]
-        old, rows = np.arange(len(sizes)) * depth + starts + sizes, self._places[events, 0]
-        windows[old] = self._records[:, head:]
+        old = (np.cumsum(sizes > 0) - 1) * depth + starts + sizes
+        windows[old[changed]] = self._records[changed, head:]
         tape[old[rows] - 1 - (np.arange(len(events)) - starts[rows])] = entries[events]
-        self.seen[..., head:] = windows[old[self._places] - before]
-        self._records[sizes > 0, head:] = windows[(old - sizes)[sizes > 0]]
+        later = before > 0
+        self.seen[later, head:] = windows[old[self._places[later]] - before[later]]
+        self._records[changed, head:] = windows[(old - sizes)[changed]]
 
     def _sorted(self, chosen: np.ndarray) -> tuple[np.ndarray, ...]:
         """The events by record and time; each record's start and count among them; and for each
