@@ -14,7 +14,8 @@ second, and streams them. The server, the client and that trainer share the mach
   All four inputs are text. The clients are those of `pressure.py`, which cost little, and no deltas
   are applied. Throughput is that of one worker on one core, and then of two on two.
 - Start-up is from the command to its being ready, for 32 `HashEmbedding`s of different sizes, with
-  nothing compiled before, not even the kernels; and then a second time.
+  nothing compiled before, not even the kernels; then a second time; and then with only the kernels
+  cached, as for a new model on a machine that has run another.
 - Under pressure, the clients are those of `pressure.py`, and no deltas are applied.
 """
 
@@ -22,6 +23,7 @@ import contextlib
 import gc
 import itertools
 import os
+import shutil
 import threading
 import time
 import timeit
@@ -267,6 +269,8 @@ def test_start(benchmark, tmp_path, monkeypatch):
     figures = benchmark.extra_info
     figures["cold_seconds"] = benchmark.pedantic(seconds_until_ready, rounds=1)
     figures["warm_seconds"] = seconds_until_ready()
+    shutil.rmtree(*tmp_path.glob("cache/*/programs"))
+    figures["new_model_seconds"] = seconds_until_ready()
     show("32 tables", figures)
 
 

@@ -63,7 +63,7 @@ def enabled(folders: Iterable[str | Path]) -> Iterator[None]:
 
 
 def is_on() -> bool:
-    return _code is not None and jax.process_count() == 1
+    return _code is not None and jax.process_count() == 1 and jax.default_backend() == "cpu"
 
 
 def needs(function: Callable[..., Any], *arguments: Any) -> None:
@@ -200,7 +200,7 @@ def _fetch(key: str, *place: Any) -> Any:
     return program
 
 
-def _load(_needed: Any, serialized: tuple[Any, ...], *place: Any) -> jax.stages.Compiled:
+def _load(_needed: Any, serialized: tuple[Any, Any, Any], *place: Any) -> jax.stages.Compiled:
     devices = _devices(*place)
     return serialize_executable.deserialize_and_load(
         *serialized, backend=devices[0].client, execution_devices=devices

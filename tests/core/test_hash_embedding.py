@@ -225,7 +225,9 @@ def test_a_batch_that_the_cpu_steps_in_chunks(devices):
     rng, dim = np.random.default_rng(0), 2048
     ids, gradients = rng.integers(700, size=1000), rng.integers(1, 4, 1000).astype(np.float32)
     gradients[ids == ids[-1]] = 1e30
-    layer = jml.HashEmbedding(2048, dim, optimizer=optax.adagrad(1, 3, 0), init_scale=0, mesh=mesh)
+    # No kernel can reverse a row, so this leaves the step to XLA.
+    optimizer = optax.chain(optax.adagrad(1, 3, 0), optax.stateless(lambda g, _: g[::-1]))
+    layer = jml.HashEmbedding(2048, dim, optimizer=optimizer, init_scale=0, mesh=mesh)
     nnx.jit(jml.value_and_grad(lambda e, ids: e(ids).sum(axis=1) @ gradients), donate_argnums=0)(
         layer, jml.int64(ids)
     )

@@ -10,7 +10,7 @@ import pytest
 
 import jmemlayer as jml
 from jmemlayer import kernels
-from jmemlayer.kernels import hashing, xla
+from jmemlayer.kernels import hashing, quantization, xla
 from jmemlayer.table import grouping
 from support.tables import COMPILED_IMPLEMENTATIONS, IMPLEMENTATIONS
 
@@ -171,3 +171,16 @@ def test_large_batches_from_several_threads_at_once():
     np.testing.assert_array_equal(expected[1].rows, rows)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         chex.assert_trees_all_equal(expected, *pool.map(run, ["numba"] * 4))
+
+
+@pytest.mark.optimized
+@pytest.mark.parametrize("dim", [1, 33, 128])
+def test_the_cpu_rounds_rows_as_the_quantiser_does(dim):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(4000, dim)) * 10.0 ** rng.integers(-37, 38, (4000, 1))
+    ties = (rng.integers(-127, 127, (1000, dim)) + 0.5) * (steps := rng.random((1000, 1)))
+    ties[:, :1] = 127 * steps
+    rows = np.float32(np.vstack([rows, ties]))
+    rows[:5, -1], rows[5] = [np.nan, np.inf, -np.inf, np.finfo("f4").max, 1e-42], 0
+    ours = jax.jit(kernels.Kernels("numba").round_trip)(rows)
+    np.testing.assert_array_equal(ours, jax.jit(quantization.round_trip)(rows))

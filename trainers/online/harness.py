@@ -74,7 +74,8 @@ class Harness:
         """All that decides its functions, for `trace_cache`; None for a model of the user's."""
         if self.mesh or not self._class.__module__.startswith("jmemlayer."):
             return None
-        return self._class, *map(dataclasses.asdict, (self.schema, self.settings, self._variant))
+        parts: list[Any] = [self.schema, self.settings, self._variant]
+        return self._class, *map(dataclasses.asdict, parts)  # A feature's `repr` omits fields.
 
     def with_schema(self, schema: Schema) -> Harness:
         return Harness(self._class, schema, self.settings, self.mesh, self._variant)

@@ -59,6 +59,10 @@ class _Update(NamedTuple):
     changing: list[int]
     fixed: list[int]
 
+    def parts(self, leaves: list[Array]) -> list[list[Array]]:
+        """The function's first two arguments."""
+        return [[leaves[place] for place in each] for each in (self.changing, self.fixed)]
+
 
 class Trainer:
     """Owns a model's state. It is donated to each call, so that tables are updated in place.
@@ -277,8 +281,9 @@ class Trainer:
 
     def _call(self, update: _Update, *arguments: Any) -> Any:
         leaves = self._leaves
-        parts = ([leaves[place] for place in each] for each in (update.changing, update.fixed))
-        changed, (result, changes) = update.compiled(*parts, self.streamed, *arguments)
+        changed, (result, changes) = update.compiled(
+            *update.parts(leaves), self.streamed, *arguments
+        )
         for place, array in zip(update.changing, changed, strict=True):
             leaves[place] = array
         self._changes += changes

@@ -84,7 +84,7 @@ class Signals(nnx.Module):
             # Padding is 0, which no token with a weight equals.
             same = (user.history[name]["ids"] == columns[name]["ids"]).astype(jnp.float32)
             places = np.arange(same.shape[1], dtype=np.float32)[:, None]
-            plain_and_faded = np.float32([1, _RECENCY]) ** places
+            plain_and_faded = np.array([1, _RECENCY], np.float32) ** places
             yield from (same @ plain_and_faded * columns[name]["weights"]).T
         # A request may bring a history of its own, and a user may be an item's author.
         lists = [(user.features[name], salt) for name, salt in self._salts]

@@ -101,5 +101,7 @@ def test_a_model_gets_its_columns_in_one_order_in_training_and_serving():
     data = Data([events], "user", "item", "time", context=("z", "y"), always_on=("b", "a"))
     with training.read(data, settings := Settings(dim=2, batch_size=2)) as dataset:
         trainer = training.new_trainer(dataset.schema, settings, Watcher)
-        trainer._steps.compiled.jitted.trace(trainer._leaves, [], (), *training.calls(dataset, settings))
+        trainer._steps.compiled.jitted.trace(
+            *trainer._steps.parts(trainer._leaves), (), *training.calls(dataset, settings)
+        )
     assert orders == {(("z", "y"), ("item", "b", "a"), ("b", "a"), ("b", "a"))}

@@ -22,7 +22,9 @@ def test_a_step_copies_no_table(tmp_path, name):
     )
     trainer = training.new_trainer(schema, settings, chosen(models.load(name)))
     memory = (
-        trainer._steps.compiled.jitted.lower(trainer._leaves, [], (), batches).compile().memory_analysis()
+        trainer._steps.compiled.jitted.lower(*trainer._steps.parts(trainer._leaves), (), batches)
+        .compile()
+        .memory_analysis()
     )
     assert memory.temp_size_in_bytes < slots
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < slots
