@@ -7,12 +7,15 @@ columns already joined, and writes no model. Each NE is over the second half of 
 """
 
 import argparse
+import contextlib
 import json
 import math
+import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -21,12 +24,13 @@ import duckdb
 from jmemlayer.trainers.synthetic import Feed
 
 PEER_SETTINGS = ("--lrq ui32 -l 0.1", "-l 0.3", "-l 0.1")
+PEER_PROGRAM = "import sys, vowpalwabbit; vowpalwabbit.Workspace(sys.argv[1]).finish()"
 FLAGS = "--user user_id --item item_id --time time_ms --label click --context device"
 FLAGS += " --always-on author_id"
 
 
-def write_files(folder, events):
-    data = Feed(events, users=100_000, items=100_000, authors=5_000).write(folder)
+def write_files(folder, events, population=100_000):
+    data = Feed(events, users=population, items=population, authors=population // 20).write(folder)
     items = duckdb.read_parquet(str(data.items)).select("item_id, author_id, topic")
     items.write_parquet(str(folder / "categories.parquet"))
     log = duckdb.read_parquet(str(data.events))  # noqa: F841 - the query names it
@@ -36,10 +40,12 @@ def write_files(folder, events):
     ).write_csv(str(folder / "events.vw"), header=False)
 
 
-def timed(command):
+def timed(command, out=None):
+    """Its seconds, and what it printed. Standard output goes to the file `out`, if there is one."""
     start = time.perf_counter()
-    done = subprocess.run(command, check=True, capture_output=True, text=True)
-    return time.perf_counter() - start, done.stdout + done.stderr
+    with out.open("w") if out else contextlib.nullcontext(subprocess.PIPE) as stdout:
+        done = subprocess.run(command, check=True, stdout=stdout, stderr=subprocess.PIPE, text=True)
+    return time.perf_counter() - start, (done.stdout or "") + done.stderr
 
 
 def ours(folder, settings):
@@ -54,8 +60,7 @@ def ours(folder, settings):
 def peer(folder, python, settings, events):
     """Its progress lines give the mean loss of each half, at no cost in time."""
     flags = f"-d {folder / 'events.vw'} --loss_function logistic -b 24 --progress {events // 2}"
-    program = "import sys, vowpalwabbit; vowpalwabbit.Workspace(sys.argv[1]).finish()"
-    seconds, printed = timed([python, "-c", program, f"{flags} {settings}"])
+    seconds, printed = timed([python, "-c", PEER_PROGRAM, f"{flags} {settings}"])
     return seconds, float(re.findall(r"^[\d.]+ +([\d.]+) +\d+ ", printed, re.MULTILINE)[-1])
 
 
@@ -69,9 +74,11 @@ def main():
     if not (folder / "events.vw").exists():
         folder.mkdir(parents=True, exist_ok=True)
         write_files(folder, arguments.events)
-    for settings in ("", "history = 0"):
+    os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(dir=folder.resolve())
+    runs = {"with nothing cached": "", "again": "", "history = 0": "history = 0"}
+    for name, settings in runs.items():
         seconds, figures = ours(folder, settings)
-        print(f"jmemlayer train {settings}: {seconds:.1f} s, NE {figures['served_ne']:.4f}")
+        print(f"jmemlayer train, {name}: {seconds:.1f} s, NE {figures['served_ne']:.4f}")
     rate = figures["rate"]
     entropy = -rate * math.log(rate) - (1 - rate) * math.log(1 - rate)
     for settings in PEER_SETTINGS:
