@@ -33,7 +33,7 @@ def show(name, measure, times=1):
 
 
 def forget(cache, part="*"):
-    for folder in cache.glob(f"*/{part}"):
+    for folder in cache.glob(f"jmemlayer-*/{part}"):
         shutil.rmtree(folder)
 
 

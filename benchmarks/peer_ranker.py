@@ -26,7 +26,10 @@ class Embedding:
         self.owners = torch.zeros(capacity, dtype=torch.int64)
 
     def locate(self, ids):
-        return peers.remap(self.module, ids) if self.module else peers.probe(ids, self.identities)
+        if self.module:
+            return peers.remap(self.module, ids)
+        # A token that only the pool has met was never stored, and the probe cannot add it.
+        return peers.probe(ids, self.identities).clamp(min=0)
 
     def pooled(self, ids, offsets, weights):
         return self.table(self.locate(ids), offsets, weights)[:, : self.dim]
@@ -92,7 +95,8 @@ class Ranker:
             weights, "item_tower.output", hidden
         )
         parts = self.embeddings.pooled(*batch["columns"]).unflatten(0, (-1, len(labels)))
-        logits, loss = self.head(parts.transpose(0, 1), known, rows[: len(labels)], labels)
+        cached = rounded(rows[: len(labels)])
+        logits, loss = self.head(parts.transpose(0, 1), known, cached, labels)
         self.adam.zero_grad()
         (loss + self.memory.writeback_loss(batch["items"], rows)).backward()
         self.adam.step()
@@ -122,6 +126,13 @@ class Ranker:
         missed = log_loss(logits.detach() + change[:, :count], labels)
         for_misses = 0.5 * missed + 0.025 * change[:, count:].square().sum()
         return logits, log_loss(logits, labels) + for_misses + 0.0015 * distances.sum()
+
+
+def rounded(rows):
+    """The rows as an int8 cache returns them, with the gradient going straight through."""
+    exact = rows.detach()
+    scales = exact.abs().amax(dim=1, keepdim=True).clamp(min=1e-30) / 127
+    return rows + ((exact / scales).round() * scales - exact)
 
 
 def volume(weights, name):

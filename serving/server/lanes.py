@@ -34,6 +34,8 @@ class Lane:
 
     While jobs take less than `quick_seconds`, the event loop runs them itself, one in each of its
     turns. That saves waking a thread and then the loop, and sharing the interpreter between them.
+    Once clients give up it stops, because a busy loop accepts only one connection in each turn. The
+    others would wait in the kernel's queue, where the oldest goes first.
     """
 
     def __init__(self, workers: int, quick_seconds: float = 0) -> None:
@@ -48,7 +50,7 @@ class Lane:
         job = _Job(work, time.monotonic())
         with self._lock:
             self._waiting.append(job)
-        if self._last_seconds < self._quick_seconds:
+        if self._is_quick():
             self._turns += 1
             if self._turns == 1:
                 asyncio.get_running_loop().call_soon(self._take_turn)
@@ -68,6 +70,9 @@ class Lane:
     def close(self) -> None:
         self._workers.shutdown()
 
+    def _is_quick(self) -> bool:
+        return self._last_seconds < self._quick_seconds and time.monotonic() >= self._hurry_until
+
     def _drop(self, job: _Job) -> None:
         job.abandoned.set()
         now = time.monotonic()
@@ -81,7 +86,7 @@ class Lane:
                 self._hurry_until = now + _MEMORY_SECONDS
 
     def _take_turn(self) -> None:
-        if self._last_seconds < self._quick_seconds:
+        if self._is_quick():
             self._work_on_next()
         else:
             self._workers.submit(self._work_on_next)

@@ -10,7 +10,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable
 
 from jmemlayer.kernels import hashing
-from jmemlayer.kernels.numba.sizes import CACHE_LINE, TAG_LANES
+from jmemlayer.kernels.numba.sizes import CACHE_LINE, LANES, TAG_LANES
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = ir.IntType(8).as_pointer()
@@ -111,6 +111,24 @@ def stream_line(_typing: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
+def add_scaled(_typing: Any, total: Any, row: Any, factor: Any) -> Any:
+    """Adds `factor` times the `LANES` float32 values at `row` to those at `total`."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
+        vector = ir.VectorType(ir.FloatType(), LANES)
+        target, source = (builder.inttoptr(address, vector.as_pointer()) for address in args[:2])
+        terms = builder.fmul(builder.load(source, align=4), _spread(builder, args[2], vector))
+        builder.store(builder.fadd(builder.load(target, align=4), terms), target, align=4)
+
+    return types.void(types.int64, types.int64, types.float32), emit
+
+
+def _spread(builder: Any, value: Any, vector: Any) -> Any:
+    first = builder.insert_element(vector(ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, vector.count)(None))
+
+
+@intrinsic
 def fence(_typing: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, _args: Any) -> None:
         builder.fence("seq_cst")
@@ -157,9 +175,7 @@ def tags_equal(_typing: Any, address: Any, tag: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(16), TAG_LANES)
         seen = builder.load(builder.inttoptr(args[0], vector.as_pointer()), align=2)
-        first = builder.insert_element(vector(ir.Undefined), args[1], _I32(0))
-        wanted = builder.shuffle_vector(first, first, ir.VectorType(_I32, TAG_LANES)(None))
-        equal = builder.icmp_unsigned("==", seen, wanted)
+        equal = builder.icmp_unsigned("==", seen, _spread(builder, args[1], vector))
         return builder.zext(builder.bitcast(equal, ir.IntType(TAG_LANES)), _I64)
 
     return types.int64(types.int64, types.uint16), emit

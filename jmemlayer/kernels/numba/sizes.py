@@ -2,9 +2,9 @@
 
 CACHE_LINE = 64
 TAG_LANES = 32  # The tags that a probe compares at once.
+LANES = 8  # The float32 values in a vector.
 
 # The rest are the search's.
-LANES = 8  # The float32 values in a vector.
 PACKED_LANES = 2 * LANES  # The int16 values in a vector.
 TILE_ROWS, TILE_QUERIES = 4, 2 * LANES  # The sums of a tile stay in registers.
 PACKED_NORM = 32_000  # Each element fits int16, and each inner product int32.

@@ -13,6 +13,7 @@ from jmemlayer.kernels.hashing import RANDOM_STEP
 from jmemlayer.kernels.numba.frames import data, dimension, row_step, setting
 from jmemlayer.kernels.numba.handlers import prefetch_row, rows_ahead
 from jmemlayer.kernels.numba.intrinsics import (
+    add_scaled,
     call,
     copy_bytes,
     index_at,
@@ -23,6 +24,7 @@ from jmemlayer.kernels.numba.intrinsics import (
     store,
     zero_bytes,
 )
+from jmemlayer.kernels.numba.sizes import LANES
 from jmemlayer.kernels.quantization import LEVELS, MAX_SCALE
 from jmemlayer.kernels.row_code import MAX_COLUMNS, MAX_DIM
 
@@ -92,7 +94,10 @@ def initialize(frame: int, start: int, stop: int) -> None:
 
 @inlined
 def _add_row(total: int, row: int, factor: Any, dim: int) -> None:
-    for lane in range(dim):
+    # LLVM's own vector loop would leave a row of under 32 values to scalar code.
+    for lane in range(0, dim - LANES + 1, LANES):
+        add_scaled(total + 4 * lane, row + 4 * lane, factor)
+    for lane in range(dim & -LANES, dim):
         store(total, lane, load(np.float32, total, lane) + load(np.float32, row, lane) * factor)
 
 

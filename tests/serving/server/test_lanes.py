@@ -90,3 +90,18 @@ def test_the_loop_runs_quick_jobs_itself_and_hands_slow_ones_to_threads():
 
     with contextlib.closing(lanes.Lane(1, quick_seconds=0.5)) as lane:
         assert asyncio.run(main()) == [False, True, True, False]
+
+
+def test_once_a_client_gives_up_the_loop_stays_free_to_accept_connections():
+    async def main():
+        async def is_on_the_loop():
+            thread = await lane.run(lambda _: threading.current_thread(), asyncio.Event().wait())
+            return thread is threading.current_thread()
+
+        before = [await is_on_the_loop() for _ in range(2)]
+        with pytest.raises(Abandoned):
+            await lane.run(lambda _: None, asyncio.sleep(0))
+        return before, await is_on_the_loop()
+
+    with contextlib.closing(lanes.Lane(1, quick_seconds=60)) as lane:
+        assert asyncio.run(main()) == ([False, True], False)
