@@ -90,6 +90,8 @@ def burst(data, options):
         for unseen in held_out[-1:]:
             columns = {name: unseen[name] for name in ("user_id", "item_id", "device")}
             columns["author_id"] = items["author_id"].take(unseen["item_id"])
+            if clock := live.predictor.encoding.time:  # By default it is today, years later.
+                columns[clock] = np.full(len(unseen), events[clock][at].as_py())
             scores = live.predict(live.predictor.encoding.encode(columns))["scores"]
             labels = np.stack([unseen[label].to_numpy() for label in ("click", "like")], axis=1)
             loss, entropy = (
