@@ -210,7 +210,8 @@ class Judge:
 
     def _change_has_lasted(self) -> bool:
         """Whether the model has long done well on events that are unlike those of the past."""
-        if len(self._since) < _LASTING:
+        # Blocks from before the gate closed are sound, and would vouch for a short burst.
+        if min(len(self._since), self.events_held_back // BLOCK_EVENTS) < _LASTING:
             return False
         lasting, past = self._since[-_LASTING:], self._past
         parts = [lasting[at : at + _RECOVERY] for at in range(0, _LASTING, _RECOVERY)]

@@ -63,6 +63,14 @@ def test_a_burst_is_held_back_and_the_gate_reopens(check_every, fault):
     assert world.judge.closures == 1 or check_every == 40
 
 
+@pytest.mark.parametrize("before", [100_000, 110_000, 120_000])
+def test_a_burst_that_the_model_learns_at_once_is_not_a_lasting_change(before):
+    world = World(check_every=1)
+    world.train(before)
+    world.bias = world.bias + 20
+    assert True not in world.train(10_000, np.inf)
+
+
 @pytest.mark.parametrize("shift", [-1.5, 1.5, [0, 2.5]])
 def test_a_lasting_change_of_rate_gets_through_and_becomes_the_standard(shift):
     world = World()
