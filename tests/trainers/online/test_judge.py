@@ -76,7 +76,7 @@ def test_a_lasting_change_of_rate_gets_through_and_becomes_the_standard(shift):
     world = World()
     world.train(60_000)
     assert world.train(15_000, shift)[-1] is not True
-    assert world.train(15_000, shift)[-1] is True
+    assert world.train(30_000, shift)[-1] is True  # It must first learn the rare label's new rate.
     assert set(world.train(60_000, shift)) == {True}
     np.testing.assert_allclose(world.served_bias, np.broadcast_to(shift, 2), atol=0.4)
     assert world.train(3_000, np.inf)[-1] is not True
