@@ -29,7 +29,7 @@ class Programs:
         tables: dict[str, Table],
     ) -> None:
         self._manifest, self._functions = manifest, [function.call for function in functions]
-        self.identity = identity_of(manifest, functions)
+        self._identity = identity_of(manifest, functions)
         self._state = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding),
             (parameters, tables),
@@ -51,7 +51,7 @@ class Programs:
     def _compile(self, inputs: Sequence[jax.ShapeDtypeStruct]) -> Any:
         options = compiler_options.for_small_operations()
         run = jax.jit(self._run, out_shardings=self._whole, compiler_options=options)
-        return trace_cache.compiled(self.identity, run, *self._state, inputs)
+        return trace_cache.compiled(self._identity, run, *self._state, inputs)
 
     def _run(
         self, parameters: Sequence[Array], tables: dict[str, Table], inputs: Sequence[Array]

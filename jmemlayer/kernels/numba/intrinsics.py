@@ -117,15 +117,16 @@ def add_scaled(_typing: Any, total: Any, row: Any, factor: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> None:
         vector = ir.VectorType(ir.FloatType(), LANES)
         target, source = (builder.inttoptr(address, vector.as_pointer()) for address in args[:2])
-        terms = builder.fmul(builder.load(source, align=4), _spread(builder, args[2], vector))
+        terms = builder.fmul(builder.load(source, align=4), emit_splat(builder, args[2]))
         builder.store(builder.fadd(builder.load(target, align=4), terms), target, align=4)
 
     return types.void(types.int64, types.int64, types.float32), emit
 
 
-def _spread(builder: Any, value: Any, vector: Any) -> Any:
-    first = builder.insert_element(vector(ir.Undefined), value, _I32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_I32, vector.count)(None))
+def emit_splat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    """A vector with `value` in every lane."""
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, _I32(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_I32, lanes)(None))
 
 
 @intrinsic
@@ -175,7 +176,7 @@ def tags_equal(_typing: Any, address: Any, tag: Any) -> Any:
     def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(16), TAG_LANES)
         seen = builder.load(builder.inttoptr(args[0], vector.as_pointer()), align=2)
-        equal = builder.icmp_unsigned("==", seen, _spread(builder, args[1], vector))
+        equal = builder.icmp_unsigned("==", seen, emit_splat(builder, args[1], TAG_LANES))
         return builder.zext(builder.bitcast(equal, ir.IntType(TAG_LANES)), _I64)
 
     return types.int64(types.int64, types.uint16), emit

@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jmemlayer.kernels.numba.intrinsics import emit_prefetch
+from jmemlayer.kernels.numba.intrinsics import emit_prefetch, emit_splat
 from jmemlayer.kernels.numba.sizes import (
     LANES,
     PACKED_LANES,
@@ -69,9 +69,7 @@ class _Emitter:
         return self.builder.shuffle_vector(first, second, order)
 
     def splat(self, value: Any) -> Any:
-        vector = ir.VectorType(value.type, LANES)(ir.Undefined)
-        first = self.builder.insert_element(vector, value, _I32(0))
-        return self.shuffle(first, first, [0] * LANES)
+        return emit_splat(self.builder, value)
 
     def call(self, name: str, *vectors: Any) -> Any:
         kind = ir.FunctionType(_FLOATS, [_FLOATS] * len(vectors))
