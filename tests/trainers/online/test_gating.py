@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import json
 import threading
+import time
 
 import numpy as np
 import pyarrow as pa
@@ -40,10 +41,11 @@ def test_a_burst_never_reaches_predictors_through_a_restart_and_an_heir(tmp_path
         burst = burst.set_column(burst.column_names.index(label), label, pa.array([True] * BURST))
     followed = dataclasses.replace(data, events=log, follow=True)
 
-    def loss(predictor):
+    def loss(predictor, now=None):
         columns = {name: unseen[name] for name in ("user_id", "item_id", "device")}
         columns["author_id"] = items["author_id"].take(unseen["item_id"])
-        scores = predictor.predict(predictor.encoding.encode(columns))["scores"][:, 0]
+        encoding = dataclasses.replace(predictor.encoding, default_time=now)
+        scores = predictor.predict(encoding.encode(columns))["scores"][:, 0]
         return -np.log(np.where(unseen["click"].to_numpy(), scores, 1 - scores)).mean()
 
     @contextlib.contextmanager
@@ -83,7 +85,9 @@ def test_a_burst_never_reaches_predictors_through_a_restart_and_an_heir(tmp_path
             feed(burst, GOOD + BURST)
             eventually(lambda: live.stats().gate == "closed")
             assert metrics()["gate"]["reason"] == inspect(run)["trainer"]["gate_reason"]
-        assert loss(serving.Predictor.load(run)) == loss(live.predictor)
+        now = time.time_ns() // 1000  # Scores depend on ages, so both are asked at one moment.
+        eventually(lambda: live.version == inspect(run)["snapshots"][-1]["version"])
+        assert loss(serving.Predictor.load(run), now) == loss(live.predictor, now)
 
         # A finite run that goes on from the ruined model has nothing fit to publish.
         poisoned = dataclasses.replace(data, events=pa.concat_tables([events[:100], burst]))
