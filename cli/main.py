@@ -1,6 +1,7 @@
 """The `jmemlayer` command. Each command imports what it needs, so that `--help` is quick."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import gc
@@ -28,6 +29,8 @@ app = typer.Typer(
 
 
 _SOURCE_FOLDERS = "", ".pallas_kernels", ".serving", ".trainers"  # Apart, in a checkout.
+# These run no kernel; or, like the demo, they have two processes that share the compiling.
+_NEED_NO_HELPER = serve.inspect, serve.export, versions.rollback, versions.release, train.demo
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From glibc's malloc.h.
 
 
@@ -48,10 +51,12 @@ def _in_own_process(command: Callable[..., None]) -> Callable[..., None]:
         if command is not serve.serve and not arguments.get("follow"):
             _trade_memory_for_time()
         from jmemlayer.jax_internals import program_cache, trace_cache
+        from jmemlayer.kernels.numba import ahead
 
         specs = [importlib.util.find_spec(f"jmemlayer{name}") for name in _SOURCE_FOLDERS]
         folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
-        with program_cache.enabled(), trace_cache.enabled(folders):
+        kernels = contextlib.nullcontext() if command in _NEED_NO_HELPER else ahead.compiling()
+        with kernels, program_cache.enabled(), trace_cache.enabled(folders):
             command(**arguments)
 
     return run

@@ -1,5 +1,6 @@
 """The CPU kernels' machine code, with folders that cannot be written and upgrades in place."""
 
+import fcntl
 import os
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import jmemlayer as jml
-from jmemlayer.kernels.numba import caching
+from jmemlayer.kernels.numba import caching, ffi
 
 # Root can write anywhere, so the process first gives up all of its capabilities.
 GATHER = """
@@ -79,6 +80,63 @@ def test_machine_code_is_never_cached_where_another_user_can_write(machine):
     printed = gather_on(machine, NUMBA_CACHE_DIR=str(machine / "tmp"))
     assert "[8, 0]" in printed
     assert not list((machine / "tmp").iterdir())
+
+
+@pytest.mark.slow
+def test_processes_that_start_together_compile_a_kernel_once(tmp_path):
+    program = """
+from jmemlayer.kernels.numba import caching, ffi
+compile = caching._compile
+caching._compile = lambda name, signature: print(name) or compile(name, signature)
+ffi.register("handlers.gather")
+"""
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    started = [
+        subprocess.Popen([sys.executable, "-c", program], env=environment, stdout=subprocess.PIPE)
+        for _ in range(3)
+    ]
+    compiled = b"".join(process.communicate()[0] for process in started).split()
+    assert [process.returncode for process in started] == [0, 0, 0]
+    assert sorted(compiled) == [b"frames.assist", b"frames.handle", b"handlers.gather"]
+
+
+def test_a_process_that_is_stuck_holds_nobody_up_for_good(tmp_path, monkeypatch):
+    ffi.register("handlers.gather")  # It names the symbols that the code asks for.
+    monkeypatch.setattr(caching, "_folder", lambda: tmp_path)
+    monkeypatch.setattr(caching, "_PATIENCE", 0.1)
+    with (tmp_path / "frames.assist.lock").open("ab") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        code = caching._machine_code("frames.assist", "void(int64)")
+    assert (tmp_path / "frames.assist").read_bytes().endswith(code)
+
+
+AHEAD = """
+import os, sys, time
+from jmemlayer.kernels.numba import ahead, caching, ffi
+
+def has_children():
+    try:
+        return os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT) is None
+    except ChildProcessError:
+        return False
+
+with ahead.compiling():
+    assert has_children()
+assert not has_children() and caching.is_missing("step_handlers.descend")
+with ahead.compiling():
+    while has_children():
+        time.sleep(0.1)
+with ahead.compiling():
+    assert not has_children()
+    ffi.register("step_handlers.descend")
+assert "numba" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_a_helper_compiles_what_is_missing_and_never_outlives_its_command(tmp_path):
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", AHEAD], env=environment, check=True, timeout=300)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder to another user")

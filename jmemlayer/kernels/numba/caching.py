@@ -5,12 +5,15 @@ importing and starting Numba to read it takes a second. An object file needs onl
 """
 
 import contextlib
+import fcntl
 import functools
 import hashlib
 import importlib
 import importlib.metadata
 import os
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +30,7 @@ _VERSION = hashlib.sha256(
     + b"".join(source.read_bytes() for source in _SOURCES if source.is_file())
 ).hexdigest()[:16]
 _DIGEST_BYTES = hashlib.sha256().digest_size
+_PATIENCE = 15.0  # In seconds. The largest kernel compiles in about two.
 
 binding.initialize_native_target()
 binding.initialize_native_asmprinter()
@@ -69,21 +73,42 @@ def _link(machine_code: bytes, name: str, symbols: dict[str, int]) -> int:
     return _LIBRARIES[-1][ENTRY]
 
 
+def is_missing(function: str) -> bool:
+    """Whether compiling `function` now would spare another process the work."""
+    folder = _folder()
+    return folder is not None and not (folder / function).exists()
+
+
 def _machine_code(function: str, signature: str) -> bytes:
     """A full disk or a damaged file costs only the time to compile."""
     folder = _folder()
     if folder is None:
         return _compile(function, signature)
-    with contextlib.suppress(OSError):
-        stored = (folder / function).read_bytes()
-        digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if digest == hashlib.sha256(code).digest():
-            return code
-    code = _compile(function, signature)
-    with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder) as draft:
-        Path(draft.name).write_bytes(hashlib.sha256(code).digest() + code)
-        Path(draft.name).replace(folder / function)
+    with _turn_at(folder / f"{function}.lock"):
+        with contextlib.suppress(OSError):
+            stored = (folder / function).read_bytes()
+            digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+            if digest == hashlib.sha256(code).digest():
+                return code
+        code = _compile(function, signature)
+        with contextlib.suppress(OSError), tempfile.NamedTemporaryFile(dir=folder) as draft:
+            Path(draft.name).write_bytes(hashlib.sha256(code).digest() + code)
+            Path(draft.name).replace(folder / function)
     return code
+
+
+@contextlib.contextmanager
+def _turn_at(lock: Path) -> Iterator[None]:
+    """Waits for a process that is compiling the same function, unless that one seems stuck."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            file, deadline = stack.enter_context(lock.open("ab")), time.monotonic() + _PATIENCE
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.01)
+        yield
 
 
 def _compile(function: str, signature: str) -> bytes:

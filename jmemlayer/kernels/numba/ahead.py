@@ -1,0 +1,50 @@
+"""On a machine's first run, compiles the CPU kernels in a second process.
+
+Numba holds the interpreter while it compiles, so a thread could not do this beside the tracing.
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+
+from jmemlayer.kernels.numba import caching, ffi
+
+# Those that the commands need, in about the order in which they come to need them.
+_USUAL = (
+    "handlers.locate",
+    "handlers.locate_dequantized",
+    "handlers.gather",
+    "handlers.scatter",
+    "step_handlers.pool",
+    "step_handlers.inspect_rows",
+    "slot_handlers.assign",
+    "step_handlers.initialize",
+    "step_handlers.round_trip",
+    "step_handlers.chain",
+    "step_handlers.descend",
+)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """The process ends with the block, at the latest. If it fails, the work is only left undone."""
+    if (os.cpu_count() or 1) < 2 or not any(map(caching.is_missing, _USUAL)):
+        yield
+        return
+    silent = subprocess.DEVNULL
+    command = [sys.executable, "-P", "-m", __name__]
+    helper = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
+    threading.Thread(target=helper.wait, daemon=True).start()
+    try:
+        yield
+    finally:
+        helper.kill()
+        helper.wait()
+
+
+if __name__ == "__main__":
+    for body in _USUAL:
+        ffi.register(body)
