@@ -9,7 +9,7 @@ import numpy as np
 from jmemlayer.deltas import taps
 from jmemlayer.deltas.history import History, fingerprints
 from jmemlayer.deltas.message import Rows
-from jmemlayer.deltas.patching import fitting_size, padded
+from jmemlayer.deltas.patching import fitting_size
 from jmemlayer.jax_internals import queues, trace_cache
 from jmemlayer.kernels.quantization import quantize_rows
 from jmemlayer.table.spec import TableSpec, first_device
@@ -51,22 +51,23 @@ class PendingRows:
                 self.history.note(before, after)
                 revisions.append(after)
                 sizes.append(len(each))
-        words, rows = map(_joined, zip(*records, strict=True))
-        live = np.flatnonzero(words[:, taps.SLOT] < len(self._versions))
-        slots = words[:, taps.SLOT][live].astype(np.intp)
+        all_words, all_rows = (list(map(_flat, parts)) for parts in zip(*records, strict=True))
+        slots = np.concatenate([words[:, taps.SLOT] for words in all_words], dtype=np.intp)
+        live = np.flatnonzero(slots < len(self._versions))
+        slots = slots[live]
         versions = np.repeat(revisions, sizes)[live]
         np.maximum.at(self._versions, slots, versions)
         newest = versions == self._versions[slots]
         # If two of these have one slot they are equal, so it does not matter which is kept.
         chosen, slots = live[newest], slots[newest]
         places = self._reserve(slots)
-        words = self._words[places] = words.take(chosen, axis=0)
         (small, large), start, parts = self._sizes, 0, []
         while start < len(chosen):
             size = large if 4 * (len(chosen) - start) > large else small
             part, start = slice(start, start + size), start + size
-            batch = padded(words[part], size), rows.take(padded(chosen[part], size), axis=0)
-            parts.append((places[part], slots[part], self._quantized(*batch)))
+            words, rows = (_gathered(each, chosen[part], size) for each in (all_words, all_rows))
+            self._words[places[part]] = words[: len(places[part])]
+            parts.append((places[part], slots[part], self._quantized(words, rows)))
 
         def finish() -> None:
             for where, their_slots, results in parts:
@@ -123,9 +124,21 @@ class PendingRows:
             return _quantize(words, rows)
 
 
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    flat = [part.reshape(-1, part.shape[-1]) for part in parts]
-    return flat[0] if len(flat) == 1 else np.concatenate(flat)
+def _flat(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, array.shape[-1])
+
+
+def _gathered(parts: Sequence[np.ndarray], chosen: np.ndarray, size: int) -> np.ndarray:
+    """The `chosen` rows, in ascending order, of `parts` as if they were joined; and then zeros."""
+    gathered = np.empty((size, parts[0].shape[1]), parts[0].dtype)
+    gathered[len(chosen) :] = 0
+    starts = np.cumsum([0, *map(len, parts)])
+    bounds = np.searchsorted(chosen, starts)
+    for n in np.flatnonzero(np.diff(bounds)):
+        own = slice(bounds[n], bounds[n + 1])
+        # In any other mode, NumPy would gather into a buffer and copy that.
+        parts[n].take(chosen[own] - starts[n], axis=0, out=gathered[own], mode="clip")
+    return gathered
 
 
 @trace_cache.Program
