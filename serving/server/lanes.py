@@ -15,6 +15,7 @@ from jmemlayer.serving.server.service import Abandoned
 
 _QUICK_SECONDS = 0.02  # Work this short runs on the event loop, where it delays health checks.
 _MEMORY_SECONDS = 10  # After a client gives up, the newest request goes first for this long.
+_FREE_TURNS_PER_SECOND = 10_000  # Of work. That is more connections than a loop can take in.
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,10 +33,10 @@ class Lane:
     enough: the oldest one left is always about to be given up too, and the work on it is lost. So
     the newest goes first, unless an older one has outlasted those clients and shown its patience.
 
-    While jobs take less than `quick_seconds`, the event loop runs them itself, one in each of its
-    turns. That saves waking a thread and then the loop, and sharing the interpreter between them.
-    Once clients give up it stops, because a busy loop accepts only one connection in each turn. The
-    others would wait in the kernel's queue, where the oldest goes first.
+    While jobs take less than `quick_seconds`, the event loop runs them itself. That saves waking a
+    thread and then the loop, and sharing the interpreter between them. But the loop accepts only
+    one connection in each of its turns, and the rest wait in the kernel's queue, where the oldest
+    goes first. So once clients give up, the loop gets many free turns between jobs.
     """
 
     def __init__(self, workers: int, quick_seconds: float = 0) -> None:
@@ -50,7 +51,7 @@ class Lane:
         job = _Job(work, time.monotonic())
         with self._lock:
             self._waiting.append(job)
-        if self._is_quick():
+        if self._last_seconds < self._quick_seconds:
             self._turns += 1
             if self._turns == 1:
                 asyncio.get_running_loop().call_soon(self._take_turn)
@@ -70,9 +71,6 @@ class Lane:
     def close(self) -> None:
         self._workers.shutdown()
 
-    def _is_quick(self) -> bool:
-        return self._last_seconds < self._quick_seconds and time.monotonic() >= self._hurry_until
-
     def _drop(self, job: _Job) -> None:
         job.abandoned.set()
         now = time.monotonic()
@@ -86,13 +84,23 @@ class Lane:
                 self._hurry_until = now + _MEMORY_SECONDS
 
     def _take_turn(self) -> None:
-        if self._is_quick():
+        worked = 0.0
+        if self._last_seconds < self._quick_seconds:
             self._work_on_next()
+            worked = min(self._last_seconds, self._quick_seconds)
         else:
             self._workers.submit(self._work_on_next)
+        hurried = time.monotonic() < self._hurry_until
+        self._end_turn(math.ceil(worked * _FREE_TURNS_PER_SECOND) if hurried else 0)
+
+    def _end_turn(self, free_turns: int) -> None:
+        loop = asyncio.get_running_loop()
+        if free_turns:
+            loop.call_soon(self._end_turn, free_turns - 1)
+            return
         self._turns -= 1
         if self._turns:  # The loop first looks at its sockets, for probes and clients that left.
-            asyncio.get_running_loop().call_soon(self._take_turn)
+            loop.call_soon(self._take_turn)
 
     def _work_on_next(self) -> None:
         now = time.monotonic()

@@ -92,16 +92,30 @@ def test_the_loop_runs_quick_jobs_itself_and_hands_slow_ones_to_threads():
         assert asyncio.run(main()) == [False, True, True, False]
 
 
-def test_once_a_client_gives_up_the_loop_stays_free_to_accept_connections():
-    async def main():
-        async def is_on_the_loop():
-            thread = await lane.run(lambda _: threading.current_thread(), asyncio.Event().wait())
-            return thread is threading.current_thread()
+def test_once_a_client_gives_up_the_loop_gets_turns_in_which_to_accept_connections():
+    turns = 0
 
-        before = [await is_on_the_loop() for _ in range(2)]
+    def count():
+        nonlocal turns
+        turns += 1
+        asyncio.get_running_loop().call_soon(count)
+
+    async def turns_between_jobs():
+        """The second arrives only when the first is done, so that no queue shows the overload."""
+        first, second = [
+            await lane.run(lambda _: time.sleep(0.01) or turns, asyncio.Event().wait())
+            for _ in range(2)
+        ]
+        return second - first
+
+    async def main():
+        count()
+        await turns_between_jobs()
+        calm = await turns_between_jobs()
         with pytest.raises(Abandoned):
             await lane.run(lambda _: None, asyncio.sleep(0))
-        return before, await is_on_the_loop()
+        return calm, await turns_between_jobs()
 
     with contextlib.closing(lanes.Lane(1, quick_seconds=60)) as lane:
-        assert asyncio.run(main()) == ([False, True], False)
+        calm, hurried = asyncio.run(main())
+    assert calm < 10 and hurried >= 100
