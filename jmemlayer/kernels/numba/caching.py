@@ -60,7 +60,9 @@ def address_of_text(code: str) -> int:
     """The address of the entry of a program in LLVM's text, which takes a moment to compile."""
     program, machine = binding.parse_assembly(code), _machine()
     program.triple, program.data_layout = machine.triple, str(machine.target_data)
-    passes = binding.create_pass_builder(machine, binding.create_pipeline_tuning_options(3))
+    tuning = binding.create_pipeline_tuning_options(3)
+    tuning.loop_unrolling = False  # A short loop would be unrolled first, and then stay scalar.
+    passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(program, passes)
     return _link(machine.emit_object(program), f"text{len(_LIBRARIES)}", {})
 
