@@ -5,14 +5,12 @@ import contextlib
 import ctypes
 import functools
 import gc
-import importlib.util
 import io
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -28,7 +26,6 @@ app = typer.Typer(
 )
 
 
-_SOURCE_FOLDERS = "", ".pallas_kernels", ".serving", ".trainers"  # Apart, in a checkout.
 # These run no kernel; or, like the demo, they have two processes that share the compiling.
 _NEED_NO_HELPER = serve.inspect, serve.export, versions.rollback, versions.release, train.demo
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From glibc's malloc.h.
@@ -53,10 +50,8 @@ def _in_own_process(command: Callable[..., None]) -> Callable[..., None]:
         from jmemlayer.jax_internals import program_cache, trace_cache
         from jmemlayer.kernels.numba import ahead
 
-        specs = [importlib.util.find_spec(f"jmemlayer{name}") for name in _SOURCE_FOLDERS]
-        folders = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
         kernels = contextlib.nullcontext() if command in _NEED_NO_HELPER else ahead.compiling()
-        with kernels, program_cache.enabled(), trace_cache.enabled(folders):
+        with kernels, program_cache.enabled(), trace_cache.enabled():
             command(**arguments)
 
     return run

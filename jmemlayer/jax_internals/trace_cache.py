@@ -10,13 +10,9 @@ import contextvars
 import copyreg
 import dataclasses
 import functools
-import hashlib
-import importlib.metadata
 import os
 import pickle
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -25,8 +21,10 @@ from jax._src.layout import AutoLayout
 from jax._src.lib import xla_client
 from jax.experimental import serialize_executable
 
-from jmemlayer.jax_internals import program_cache
+from jmemlayer.jax_internals import program_cache, sources
 
+# In a checkout, these are apart.
+_PACKAGES = [f"jmemlayer{name}" for name in ("", ".pallas_kernels", ".serving", ".trainers")]
 _LIBRARIES = ("jaxlib", "flax", "optax", "numpy", "numba", "llvmlite")
 
 type _Call = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -47,13 +45,10 @@ class Identified:
 
 
 @contextlib.contextmanager
-def enabled(folders: Iterable[str | Path]) -> Iterator[None]:
-    """Turns the cache on. The `folders` hold all of this package's source."""
+def enabled() -> Iterator[None]:
+    """Turns the cache on."""
     global _code
-    files = sorted(file for folder in folders for file in Path(folder).rglob("*.py"))
-    versions = [sys.version, *map(importlib.metadata.version, _LIBRARIES)]
-    digest = hashlib.sha256(repr(versions).encode() + b"\0".join(map(Path.read_bytes, files)))
-    _code = digest.hexdigest() if files else None  # Without them, no change could be noticed.
+    _code = sources.digest(_PACKAGES, _LIBRARIES)
     # An array's type names this object. JAX would unpickle a copy, and then tell the types apart.
     copyreg.pickle(type(AutoLayout), lambda _: (_auto_layout, ()))
     try:

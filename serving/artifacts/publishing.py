@@ -2,14 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from importlib import resources
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, export
 
-from jmemlayer.jax_internals import program_cache, trace_cache
+from jmemlayer.jax_internals import program_cache, sources, trace_cache
 from jmemlayer.jax_internals.exporting import without_locations
 from jmemlayer.layers.table_layer import table_layers
 from jmemlayer.serving.artifacts import artifact, jax_versions
@@ -24,12 +23,8 @@ from jmemlayer.table.table import Table
 
 _PLATFORMS = ("cpu", "cuda", "tpu")
 
-# The code that makes the portable function. It is read at import, so it is the code that runs.
-_SOURCES = b"".join(
-    file.read_bytes()
-    for package in ("table", "kernels", "jax_internals", "serving.artifacts")
-    for file in sorted(resources.files(f"jmemlayer.{package}").iterdir(), key=str)
-    if file.is_file()
+_PORTABLE_SOURCE = sources.digest(
+    f"jmemlayer.{name}" for name in ("table", "kernels", "jax_internals", "serving.artifacts")
 )
 
 
@@ -232,8 +227,10 @@ def export_functions(traced: Traced) -> dict[str, bytes]:
         return jax_versions.serialize(_export_portable(stages.values(), traced.scoring, manifest))
 
     # It takes as long to export as all the rest, and holds only the stages and our own lookups.
-    ingredients = _SOURCES, repr(manifest.to_json()).encode(), *files.values()
-    files[artifact.PORTABLE] = program_cache.remembered(ingredients, portable)
+    ingredients = repr((_PORTABLE_SOURCE, manifest.to_json())).encode(), *files.values()
+    files[artifact.PORTABLE] = (
+        program_cache.remembered(ingredients, portable) if _PORTABLE_SOURCE else portable()
+    )
     if traced.query and traced.retrieval:
         exported = _export_shortlisting(traced.query, traced.retrieval, manifest)
         files |= {name: jax_versions.serialize(function) for name, function in exported.items()}

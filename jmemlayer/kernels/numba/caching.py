@@ -9,7 +9,6 @@ import fcntl
 import functools
 import hashlib
 import importlib
-import importlib.metadata
 import os
 import tempfile
 import time
@@ -19,16 +18,11 @@ from typing import Any
 
 from llvmlite import binding
 
-from jmemlayer.jax_internals import cache_folders, ffi_layout
+from jmemlayer.jax_internals import cache_folders, sources
 from jmemlayer.kernels.row_code import ENTRY
 
-# All that a kernel can call. It is read at import, so that it describes the code that is loaded.
-_SOURCES = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(ffi_layout.__file__)]
+_SOURCE = sources.digest(["jmemlayer.kernels", "jmemlayer.jax_internals"], ["numba", "llvmlite"])
 _CPU = {"cpu": binding.get_host_cpu_name(), "features": binding.get_host_cpu_features().flatten()}
-_VERSION = hashlib.sha256(
-    repr([*map(importlib.metadata.version, ("numba", "llvmlite")), _CPU]).encode()
-    + b"".join(source.read_bytes() for source in _SOURCES if source.is_file())
-).hexdigest()[:16]
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _PATIENCE = 15.0  # In seconds. The largest kernel compiles in about two.
 
@@ -135,6 +129,7 @@ def _machine() -> Any:
 
 @functools.cache
 def _folder() -> Path | None:
-    if not Path(__file__).with_suffix(".py").is_file():
-        return None  # Without the sources, as in a zip file, no change to them could be noticed.
-    return cache_folders.private(_VERSION, os.environ.get("NUMBA_CACHE_DIR"))
+    if _SOURCE is None:
+        return None
+    version = hashlib.sha256(repr((_SOURCE, _CPU)).encode()).hexdigest()[:16]
+    return cache_folders.private(version, os.environ.get("NUMBA_CACHE_DIR"))
