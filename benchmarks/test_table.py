@@ -11,6 +11,8 @@ import pytest
 import workloads
 from workloads import Case, measure, rows_for
 
+from jmemlayer.kernels import Kernels
+
 HAS_PEERS = importlib.util.find_spec("torchrec") is not None
 if HAS_PEERS:
     import peers
@@ -79,12 +81,22 @@ def test_int8_read(benchmark, case, side):
     np.testing.assert_allclose(np.asarray(rows), rows_for(batches[last], case.dim), atol=0.005)
 
 
-def test_int8_read_floor(benchmark, case):
-    """It only fills a result of the same size, which any read must do too."""
-    label(benchmark, "int8 read", case, "fill")
-    fill = jax.jit(lambda row: jnp.broadcast_to(row, (case.batch, case.dim)))
-    _, rows = measure(benchmark, lambda row: fill(row).block_until_ready(), [jnp.ones(case.dim)])
-    assert (np.asarray(rows) == 1).all()
+@pytest.mark.parametrize("floor", ["in order", "bytes alone"])
+def test_int8_read_floor(benchmark, case, floor):
+    """With no probe: it dequantises consecutive rows, or only fetches scattered ones as int8."""
+    label(benchmark, "int8 read", case, floor)
+    arrays, kernels = ours.Read(case).table.arrays, Kernels("numba")
+    slots, columns = np.arange(case.capacity, dtype=np.int32), [arrays["rows"]]
+    if floor == "in order":
+        read, columns = jax.jit(kernels.gather_dequantized), [*columns, arrays["scales"]]
+    else:
+        read, slots = jax.jit(kernels.gather), np.random.default_rng(0).permutation(slots)
+    batches = slots.reshape(-1, case.batch)[:512]
+    last, rows = measure(
+        benchmark, lambda each: read(*columns, each).block_until_ready(), [*jnp.asarray(batches)]
+    )
+    codes, *scales = (np.asarray(column)[batches[last]] for column in columns)
+    assert (np.asarray(rows) == (codes * scales[0][:, None] if scales else codes)).all()
 
 
 def time_writes(benchmark, write, batches, rounds=None, least_stored=1.0):
