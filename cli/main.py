@@ -1,7 +1,6 @@
 """The `jmemlayer` command. Each command imports what it needs, so that `--help` is quick."""
 
 import atexit
-import contextlib
 import ctypes
 import functools
 import gc
@@ -26,8 +25,6 @@ app = typer.Typer(
 )
 
 
-# These run no kernel; or, like the demo, they have two processes that share the compiling.
-_NEED_NO_HELPER = serve.inspect, serve.export, versions.rollback, versions.release, train.demo
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3  # From glibc's malloc.h.
 
 
@@ -50,8 +47,15 @@ def _in_own_process(command: Callable[..., None]) -> Callable[..., None]:
         from jmemlayer.jax_internals import program_cache, trace_cache
         from jmemlayer.kernels.numba import ahead
 
-        kernels = contextlib.nullcontext() if command in _NEED_NO_HELPER else ahead.compiling()
-        with kernels, program_cache.enabled(), trace_cache.enabled():
+        # The demo is left out, since its own two processes share the compiling.
+        kernels = {
+            train.train: ahead.TRAINING,
+            compare.compare: ahead.TRAINING,
+            score.score: ahead.SCORING,
+            recommend.recommend: ahead.SERVING,
+            serve.serve: ahead.SERVING,
+        }.get(command, ())
+        with ahead.compiling(kernels), program_cache.enabled(), trace_cache.enabled():
             command(**arguments)
 
     return run

@@ -120,13 +120,13 @@ def has_children():
     except ChildProcessError:
         return False
 
-with ahead.compiling():
+with ahead.compiling(ahead.TRAINING):
     assert has_children()
 assert not has_children() and caching.is_missing("step_handlers.descend")
-with ahead.compiling():
+with ahead.compiling(ahead.TRAINING):
     while has_children():
         time.sleep(0.1)
-with ahead.compiling():
+with ahead.compiling(ahead.TRAINING):
     assert not has_children()
     ffi.register("step_handlers.descend")
 assert "numba" not in sys.modules

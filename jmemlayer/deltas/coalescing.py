@@ -134,7 +134,7 @@ def _gathered(parts: Sequence[np.ndarray], chosen: np.ndarray, size: int) -> np.
     gathered[len(chosen) :] = 0
     starts = np.cumsum([0, *map(len, parts)])
     bounds = np.searchsorted(chosen, starts)
-    for n in np.flatnonzero(np.diff(bounds)):
+    for n in np.flatnonzero(np.diff(bounds)).tolist():
         own = slice(bounds[n], bounds[n + 1])
         # In any other mode, NumPy would gather into a buffer and copy that.
         parts[n].take(chosen[own] - starts[n], axis=0, out=gathered[own], mode="clip")

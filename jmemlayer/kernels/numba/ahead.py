@@ -8,15 +8,15 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from jmemlayer.kernels.numba import caching, ffi
 
-# Those that the commands need, in about the order in which they come to need them.
-_USUAL = (
-    "handlers.locate",
-    "handlers.locate_dequantized",
-    "handlers.gather",
+# What the commands need, in about the order in which they come to need it.
+SCORING = "handlers.locate_dequantized", "handlers.locate", "handlers.gather"
+SERVING = *SCORING, "search_handlers.scan_int8", "handlers.scatter"
+TRAINING = (
+    *SCORING,
     "handlers.scatter",
     "step_handlers.pool",
     "step_handlers.inspect_rows",
@@ -29,13 +29,13 @@ _USUAL = (
 
 
 @contextlib.contextmanager
-def compiling() -> Iterator[None]:
+def compiling(bodies: Sequence[str]) -> Iterator[None]:
     """The process ends with the block, at the latest. If it fails, the work is only left undone."""
-    if (os.cpu_count() or 1) < 2 or not any(map(caching.is_missing, _USUAL)):
+    if not any(map(caching.is_missing, bodies)) or (os.process_cpu_count() or 1) < 2:
         yield
         return
     silent = subprocess.DEVNULL
-    command = [sys.executable, "-P", "-m", __name__]
+    command = [sys.executable, "-P", "-m", __name__, *bodies]
     helper = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
     threading.Thread(target=helper.wait, daemon=True).start()
     try:
@@ -46,5 +46,5 @@ def compiling() -> Iterator[None]:
 
 
 if __name__ == "__main__":
-    for body in _USUAL:
+    for body in sys.argv[1:]:
         ffi.register(body)
