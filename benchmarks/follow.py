@@ -55,7 +55,7 @@ def follow(data, events, items, folder):
 
 def held_out(run, events, items):
     predictor = serving.Predictor.load(run)
-    columns = {name: events[name] for name in ("user_id", "item_id", "device")}
+    columns = {name: events[name] for name in ("user_id", "item_id", "device", "time_ms")}
     columns["author_id"] = items["author_id"].take(events["item_id"])
     outputs = predictor.predict(predictor.encoding.encode(columns))
     clicked, scores = events["click"].to_numpy(), outputs["scores"][:, 0]
