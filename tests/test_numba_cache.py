@@ -130,6 +130,10 @@ with ahead.compiling(ahead.TRAINING):
     assert not has_children()
     ffi.register("step_handlers.descend")
 assert "numba" not in sys.modules
+
+sys.executable = "/no/such/python"
+with ahead.compiling(["step_handlers.compact"]):
+    assert not has_children()
 """
 
 

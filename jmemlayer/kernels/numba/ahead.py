@@ -31,18 +31,16 @@ TRAINING = (
 @contextlib.contextmanager
 def compiling(bodies: Sequence[str]) -> Iterator[None]:
     """The process ends with the block, at the latest. If it fails, the work is only left undone."""
-    if not any(map(caching.is_missing, bodies)) or (os.process_cpu_count() or 1) < 2:
+    command, silent = [sys.executable, "-P", "-m", __name__, *bodies], subprocess.DEVNULL
+    with contextlib.ExitStack() as stack:
+        if any(map(caching.is_missing, bodies)) and (os.process_cpu_count() or 1) > 1:
+            with contextlib.suppress(OSError):  # Such as a limit on the number of processes.
+                helper = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
+                stack.enter_context(helper)
+                stack.callback(helper.kill)
+                # A server would otherwise keep the ended process listed for months.
+                threading.Thread(target=helper.wait, daemon=True).start()
         yield
-        return
-    silent = subprocess.DEVNULL
-    command = [sys.executable, "-P", "-m", __name__, *bodies]
-    helper = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
-    threading.Thread(target=helper.wait, daemon=True).start()
-    try:
-        yield
-    finally:
-        helper.kill()
-        helper.wait()
 
 
 if __name__ == "__main__":
