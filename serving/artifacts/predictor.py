@@ -25,7 +25,7 @@ from jmemlayer.serving.artifacts import artifact, jax_versions, recommending, te
 from jmemlayer.serving.artifacts.defaults import Completer
 from jmemlayer.serving.artifacts.manifest import CANDIDATES, QUERY, Index, Manifest
 from jmemlayer.serving.artifacts.recommending import Recommendations
-from jmemlayer.serving.artifacts.scoring import Programs, check_stages, everywhere, identity_of
+from jmemlayer.serving.artifacts.scoring import Programs, check_stages, everywhere
 from jmemlayer.storage import folders, paths
 from jmemlayer.table.table import Table
 
@@ -246,10 +246,11 @@ class BasePredictor:
             query = self.programs_type(manifest.query, shortlisting[:-1], *state)
             table = self.tables[manifest.index.table]
             shortlister = recommending.Shortlister(manifest, query, shortlisting[-1], table)
+        modules = [function.mlir_module_serialized for function in (*scoring, *shortlisting)]
         specs = {path: table.spec for path, table in self.tables.items()}
         patchers = {spec: Patcher(spec) for spec in specs.values()}  # Equal tables share one.
         return _Compiled(
-            (manifest, identity_of(manifest, [*scoring, *shortlisting]), specs),
+            (manifest, modules, specs),
             self.programs_type(manifest, scoring, *state),
             shortlister,
             {path: patchers[spec] for path, spec in specs.items()},
