@@ -61,11 +61,12 @@ class PendingRows:
         # If two of these have one slot they are equal, so it does not matter which is kept.
         chosen, slots = live[newest], slots[newest]
         places = self._reserve(slots)
+        starts = np.cumsum([0, *map(len, all_words)])
         (small, large), start, parts = self._sizes, 0, []
         while start < len(chosen):
             size = large if 4 * (len(chosen) - start) > large else small
             part, start = slice(start, start + size), start + size
-            words, rows = (_gathered(each, chosen[part], size) for each in (all_words, all_rows))
+            words, rows = (_gathered(x, starts, chosen[part], size) for x in (all_words, all_rows))
             self._words[places[part]] = words[: len(places[part])]
             parts.append((places[part], slots[part], self._quantized(words, rows)))
 
@@ -128,11 +129,15 @@ def _flat(array: np.ndarray) -> np.ndarray:
     return array.reshape(-1, array.shape[-1])
 
 
-def _gathered(parts: Sequence[np.ndarray], chosen: np.ndarray, size: int) -> np.ndarray:
-    """The `chosen` rows, in ascending order, of `parts` as if they were joined; and then zeros."""
+def _gathered(
+    parts: Sequence[np.ndarray], starts: np.ndarray, chosen: np.ndarray, size: int
+) -> np.ndarray:
+    """The `chosen` rows, in ascending order, of `parts` as if they were joined; and then zeros.
+
+    `starts` has the number of each part's first row, and then the total.
+    """
     gathered = np.empty((size, parts[0].shape[1]), parts[0].dtype)
     gathered[len(chosen) :] = 0
-    starts = np.cumsum([0, *map(len, parts)])
     bounds = np.searchsorted(chosen, starts)
     for n in np.flatnonzero(np.diff(bounds)).tolist():
         own = slice(bounds[n], bounds[n + 1])
